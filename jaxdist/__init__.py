@@ -1,0 +1,33 @@
+"""Make any optax optimizer distributed."""
+
+from jaxdist.algorithms.accumulate import accumulate
+from jaxdist.algorithms.elastic_averaging import elastic_averaging
+from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
+from jaxdist.algorithms.local_sgd import diloco, local_sgd
+from jaxdist.algorithms.skip_nonfinite import skip_nonfinite
+from jaxdist.algorithms.synchronous import synchronous
+from jaxdist.inspection import eval_params, metrics
+from jaxdist.lockstep import from_rule
+from jaxdist.rule import Context, Rule
+from jaxdist.training.fit import fit
+from jaxdist.training.report import Result, StepRecord
+from jaxdist.workers import Workers
+
+__all__ = [
+    "Context",
+    "LocalOptimizerRule",
+    "Result",
+    "Rule",
+    "StepRecord",
+    "Workers",
+    "accumulate",
+    "diloco",
+    "elastic_averaging",
+    "eval_params",
+    "fit",
+    "from_rule",
+    "local_sgd",
+    "metrics",
+    "skip_nonfinite",
+    "synchronous",
+]

@@ -1,0 +1,1 @@
+"""One file an algorithm: its rule and its public factory."""

@@ -1,0 +1,84 @@
+"""Gradient accumulation that communicates once a window."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist import arguments, collectives, trees
+from jaxdist.algorithms.wrapper import Wrapper
+from jaxdist.collectives import DEFAULT_AXIS, AxisName, Group
+from jaxdist.lockstep import with_flush
+from jaxdist.state import Tag, check_unstacked, fresh_state, make_tag, same_types
+from jaxdist.trees import Tree
+
+
+class AccumulateState(NamedTuple):
+    """`total` is the sum of the `held` gradients that `inner` has not seen; `step` counts its."""
+
+    tag: Tag
+    step: jax.Array
+    micro_steps: jax.Array
+    held: jax.Array
+    total: Tree
+    inner: Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulate(Wrapper):
+    every: int
+
+    def init(self, params: Tree) -> AccumulateState:
+        trees.check_parameters(params)
+        inner, zero = self.tx.init(params), jnp.zeros((), jnp.int32)
+        tag = make_tag("accumulate", self.axes_around(inner))
+        state = AccumulateState(tag, zero, zero, zero, trees.wide_zeros(params), inner)
+        return fresh_state(state, params)
+
+    def update(
+        self,
+        updates: Tree,
+        state: AccumulateState,
+        params: Tree | None = None,
+        *,
+        flush: Any = False,
+        **extra: Any,
+    ) -> tuple[Tree, AccumulateState]:
+        check_unstacked(state, AccumulateState, "accumulate")
+        trees.check_same_shapes("the gradients", updates, "the tree given to init", state.total)
+        # Accumulating needs no axis, so an unbound one is left for `tx` to refuse.
+        axes = tuple(filter(collectives.is_bound, self.axes_around(state.inner)))
+        Group(axes).check_not_summed(updates, params)
+
+        held, total = state.held + 1, optax.tree.add(state.total, updates)
+        full = (held >= self.every) | flush
+        mean = trees.keep_dtypes(trees.divide(total, held), updates)
+        extra = with_flush(extra, flush, state.inner)
+        update, inner = self.step_if(full, axes, mean, state.inner, params, extra)
+        held, total = jax.tree.map(lambda x: jnp.where(full, 0, x), (held, total))
+        new = AccumulateState(
+            state.tag, state.step + full, state.micro_steps + 1, held, total, inner
+        )
+        return update, same_types(new, state)
+
+
+def accumulate(
+    tx: optax.GradientTransformation, every: int, *, axis_name: AxisName = DEFAULT_AXIS
+) -> optax.GradientTransformationExtraArgs:
+    """Feeds `tx` the mean of `every` micro-batch gradients, with one exchange for all of them.
+
+    `optax.MultiSteps` runs its inner optimizer, collectives included, on every micro-step.
+    This runs it on the last alone, and returns zeros on the others.
+
+    Args:
+        tx: The optimizer, distributed or not. It gets the last micro-step's extra arguments.
+        every: Micro-batches in one step of `tx`. `flush=True` closes a window early.
+        axis_name: The workers' axes. Those of a jaxdist `tx` are found without it.
+
+    Returns:
+        The accumulating optimizer.
+    """
+    tx, every = arguments.transformation("tx", tx), arguments.whole_number("every", every)
+    return Accumulate(tx, collectives.axis_names(axis_name), every).transformation()

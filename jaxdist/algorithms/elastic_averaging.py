@@ -1,0 +1,82 @@
+"""Elastic averaging: workers and a center pull on each other."""
+
+from typing import Any
+
+import optax
+
+from jaxdist import arguments, trees
+from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
+from jaxdist.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.lockstep import from_rule
+from jaxdist.rule import Context
+from jaxdist.trees import Tree
+
+
+class ElasticAveraging(LocalOptimizerRule):
+    # d = α(x − c);  x ← x + u − d;  c ← c + Σd
+    name = "elastic_averaging"
+
+    def __init__(
+        self, inner: optax.GradientTransformation, sync_every: int, beta: float, alpha: float | None
+    ) -> None:
+        super().__init__(inner)
+        self.sync_every = arguments.whole_number("sync_every", sync_every)
+        self.beta = arguments.number_between("beta", beta, 0)
+        self.alpha = None if alpha is None else arguments.number_between("alpha", alpha, 0)
+
+    def _alpha(self, workers: int) -> float:
+        return self.beta / workers if self.alpha is None else self.alpha
+
+    def check(self, workers: int, lockstep: bool) -> None:
+        # An exchange multiplies the gap between the center and its partners by 1 − α − partners·α.
+        alpha, partners = self._alpha(workers), workers if lockstep else 1
+        if alpha * (1 + partners) >= 2:
+            limit = 2 / (1 + partners)
+            raise ValueError(
+                f"Elastic averaging with alpha={alpha:g} and {workers} workers is unstable: the "
+                f"center and the workers overshoot each other and diverge. Pass alpha below "
+                f"{limit:.4g}, or leave alpha out and pass beta below {limit * workers:.4g}."
+            )
+
+    def send(self, params: Tree, update: Tree, anchor: Tree, context: Context) -> Tree:
+        return params
+
+    def meet(self, center: Tree, message: Tree, context: Context) -> Tree:
+        return trees.scale(trees.subtract(message, center), self._alpha(context.workers))
+
+    def commit(
+        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+    ) -> tuple[Tree, Tree]:
+        return total, shared
+
+    def receive(
+        self, params: Tree, update: Tree, contribution: Tree, center: Tree, context: Context
+    ) -> Tree:
+        return trees.subtract(update, contribution)
+
+
+def elastic_averaging(
+    inner: optax.GradientTransformation,
+    *,
+    sync_every: int = 10,
+    beta: float = 0.9,
+    alpha: float | None = None,
+    axis_name: AxisName = DEFAULT_AXIS,
+) -> optax.GradientTransformationExtraArgs:
+    """Lets each worker explore with `inner`, tied to a shared center by an elastic force.
+
+    On an exchange step a worker at x gives d = α(x − c) to the center c, from the values before
+    the step. This is EASGD (Zhang, Choromanska and LeCun, 2015), or EAMSGD if `inner` has momentum.
+    Evaluate the center, with `eval_params`.
+
+    Args:
+        inner: Any optax optimizer. Each worker keeps its own state.
+        sync_every: Steps from one exchange to the next.
+        beta: How far the center moves towards the workers' mean: α = `beta` / workers.
+        alpha: α itself, instead. In lockstep it must be below 2 / (workers + 1).
+        axis_name: The mapped axis or axes that workers lie along, or None for one worker.
+
+    Returns:
+        The distributed optimizer. Its `update` needs `params`.
+    """
+    return from_rule(ElasticAveraging(inner, sync_every, beta, alpha), axis_name=axis_name)

@@ -1,0 +1,114 @@
+"""Local SGD and DiLoCo: workers train alone, then an outer optimizer merges their progress."""
+
+from typing import Any
+
+import jax
+import optax
+
+from jaxdist import arguments, trees
+from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
+from jaxdist.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.lockstep import from_rule
+from jaxdist.rule import Context
+from jaxdist.trees import Tree
+
+
+class LocalSGD(LocalOptimizerRule):
+    # Δ = mean(c − (x + u));  c ← c + outer(Δ);  x ← c
+    name = "local_sgd"
+    commits_in_rounds = True
+
+    def __init__(
+        self,
+        inner: optax.GradientTransformation,
+        outer: optax.GradientTransformation,
+        sync_every: int,
+        warmup_steps: int,
+        fragments: int,
+    ) -> None:
+        super().__init__(inner)
+        self.outer = arguments.transformation("outer", outer)
+        self.sync_every = arguments.whole_number("sync_every", sync_every)
+        self.warmup_steps = warmup_steps
+        self.fragments = fragments
+
+    def init_shared(self, center: Tree) -> Tree:
+        return self.outer.init(center)
+
+    def send(self, params: Tree, update: Tree, anchor: Tree, context: Context) -> Tree:
+        return jax.tree.map(lambda c, x, u: (c - x) - u, anchor, params, update)
+
+    def commit(
+        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+    ) -> tuple[Tree, Tree]:
+        return self.outer.update(trees.divide(total, count), shared, center)
+
+    def interim(self, center: Tree, total: Tree, context: Context) -> Tree:
+        return trees.subtract(center, trees.divide(total, context.workers))
+
+
+class DiLoCo(LocalSGD):
+    name = "diloco"
+
+
+def local_sgd(
+    inner: optax.GradientTransformation,
+    *,
+    sync_every: int,
+    outer: optax.GradientTransformation | None = None,
+    warmup_steps: int = 0,
+    fragments: int = 1,
+    axis_name: AxisName = DEFAULT_AXIS,
+) -> optax.GradientTransformationExtraArgs:
+    """Lets each worker run `inner` alone, and merges their parameters every `sync_every` steps.
+
+    On an exchange step `outer` takes the workers' mean distance from the center as its gradient,
+    and every worker moves to the new center.
+
+    Args:
+        inner: Any optax optimizer. Each worker keeps its own state, also across exchanges.
+        sync_every: Steps from one exchange to the next.
+        outer: The center's optimizer. The default, `optax.sgd(1.0)`, is plain averaging.
+        warmup_steps: Synchronous steps to take first. The period counts from their end.
+        fragments: Deals the leaves into this many groups of near-equal size, each with its own
+            outer state, which take turns within the period. That lowers the peak traffic.
+        axis_name: The mapped axis or axes that workers lie along, or None for one worker.
+
+    Returns:
+        The distributed optimizer. Its `update` needs `params`.
+    """
+    outer = optax.sgd(1.0) if outer is None else outer
+    rule = LocalSGD(inner, outer, sync_every, warmup_steps, fragments)
+    return from_rule(rule, axis_name=axis_name)
+
+
+def diloco(
+    inner: optax.GradientTransformation,
+    *,
+    sync_every: int,
+    outer_learning_rate: optax.ScalarOrSchedule = 0.7,
+    outer_momentum: float = 0.9,
+    fragments: int = 1,
+    axis_name: AxisName = DEFAULT_AXIS,
+) -> optax.GradientTransformationExtraArgs:
+    """`local_sgd` with Nesterov momentum as the outer optimizer (Douillard et al., 2023).
+
+    The defaults are the paper's, for runs of hundreds of exchanges. For a few dozen, start from
+    `outer_learning_rate=1.0, outer_momentum=0.6`.
+
+    Args:
+        inner: Any optax optimizer. Each worker keeps its own state, also across exchanges.
+        sync_every: Steps from one exchange to the next.
+        outer_learning_rate: The center's learning rate, or a schedule that counts exchanges.
+        outer_momentum: The center's momentum.
+        fragments: As in `local_sgd`. More than one is streaming DiLoCo.
+        axis_name: The mapped axis or axes that workers lie along, or None for one worker.
+
+    Returns:
+        The distributed optimizer. Its `update` needs `params`.
+    """
+    if not callable(outer_learning_rate):
+        arguments.number_between("outer_learning_rate", outer_learning_rate, 0)
+    arguments.number_between("outer_momentum", outer_momentum, 0, 1, closed="[")
+    outer = optax.sgd(outer_learning_rate, momentum=outer_momentum, nesterov=True)
+    return from_rule(DiLoCo(inner, outer, sync_every, 0, fragments), axis_name=axis_name)

@@ -1,0 +1,70 @@
+"""Skipping a step on every worker when any has a bad gradient."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist import arguments, collectives, trees
+from jaxdist.algorithms.wrapper import Wrapper
+from jaxdist.collectives import DEFAULT_AXIS, AxisName, Group
+from jaxdist.lockstep import with_flush
+from jaxdist.state import Tag, check_unstacked, fresh_state, make_tag, same_types
+from jaxdist.trees import Tree
+
+
+class SkipState(NamedTuple):
+    """`step` counts the steps that `inner` took, and `skipped` the others."""
+
+    tag: Tag
+    step: jax.Array
+    skipped: jax.Array
+    inner: Tree
+
+
+class SkipNonfinite(Wrapper):
+    def init(self, params: Tree) -> SkipState:
+        inner, zero = self.tx.init(params), jnp.zeros((), jnp.int32)
+        tag = make_tag("skip_nonfinite", self.axes_around(inner))
+        return fresh_state(SkipState(tag, zero, zero, inner), params)
+
+    def update(
+        self,
+        updates: Tree,
+        state: SkipState,
+        params: Tree | None = None,
+        *,
+        flush: Any = False,
+        **extra: Any,
+    ) -> tuple[Tree, SkipState]:
+        check_unstacked(state, SkipState, "skip_nonfinite")
+        axes = self.axes_around(state.inner)
+        group = Group(axes)
+        group.check_not_summed(updates, params)
+        vetoes = collectives.vary_with((~trees.all_finite(updates)).astype(jnp.int32), updates)
+        finite = group.sum(vetoes) == 0
+        extra = with_flush(extra, flush, state.inner)
+        update, inner = self.step_if(finite, axes, updates, state.inner, params, extra)
+        new = SkipState(state.tag, state.step + finite, state.skipped + ~finite, inner)
+        return update, same_types(new, state)
+
+
+def skip_nonfinite(
+    tx: optax.GradientTransformation, *, axis_name: AxisName = DEFAULT_AXIS
+) -> optax.GradientTransformationExtraArgs:
+    """Makes every worker skip a step on which any worker's gradient is NaN or infinite.
+
+    `optax.apply_if_finite` around a distributed optimizer deadlocks, because only the worker with
+    the bad gradient skips the collective. This votes first, which costs a scalar all-reduce on
+    every step. Periodic methods need no vote: put `optax.apply_if_finite` inside them.
+
+    Args:
+        tx: The optimizer. A skipped step leaves its state untouched.
+        axis_name: The axes to vote over. Those of a jaxdist `tx` are found without it.
+
+    Returns:
+        The guarded optimizer. `metrics` reports its count as `skipped`.
+    """
+    tx = arguments.transformation("tx", tx)
+    return SkipNonfinite(tx, collectives.axis_names(axis_name)).transformation()

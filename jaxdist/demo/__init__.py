@@ -1,0 +1,1 @@
+"""A comparison of the methods on real text: `python -m jaxdist.demo`."""

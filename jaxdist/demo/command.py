@@ -1,0 +1,103 @@
+"""The demo's command line and its table."""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import pathlib
+import sys
+from collections.abc import Sequence
+
+import jax
+
+from jaxdist.demo import methods
+from jaxdist.demo.run import BATCH_SIZE, Run, train
+from jaxdist.demo.text import Corpus, read_text
+
+_ROW = "{:<20}{:>15}{:>13}{:>9}"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(argv)
+    try:
+        _compare(options)
+    except (ValueError, FloatingPointError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m jaxdist.demo",
+        description="Train a small byte-level language model with each method, and compare.",
+    )
+    add = parser.add_argument
+    add("--text", type=pathlib.Path, metavar="FILE", help="in any encoding (Python's help topics)")
+    add("--workers", type=_count, default=4, metavar="N", help="the number of workers (4)")
+    add("--steps", type=_count, default=2000, metavar="N", help="steps per worker (2000)")
+    add("--methods", nargs="+", metavar="NAME", help=f"any of: {', '.join(methods.METHODS)} (all)")
+    add("--plot", type=pathlib.Path, metavar="FILE", help="draw loss against steps and bytes")
+    add("--seed", type=int, default=0, metavar="N", help="seeds the model and the data order (0)")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _chosen_methods(given: list[str] | None) -> list[str]:
+    names = " ".join(given or methods.METHODS).replace(",", " ").split()
+    for name in names:
+        if name not in methods.METHODS:
+            raise ValueError(f"There is no method {name!r}. Pick from {', '.join(methods.METHODS)}.")
+    return list(dict.fromkeys(names))
+
+
+def _compare(options: argparse.Namespace) -> None:
+    names, corpus = _chosen_methods(options.methods), Corpus.of(read_text(options.text))
+    if len(corpus.train) < options.workers * BATCH_SIZE:
+        raise ValueError(f"The text is too short for {options.workers} workers. Use fewer.")
+    if options.plot:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ValueError("--plot needs matplotlib. Install it with: pip install matplotlib")
+        from jaxdist.demo import plot
+
+        plot.check_path(options.plot)
+
+    # This adds only CPU devices, so accelerators still come first. It fails if JAX has started.
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", min(options.workers, os.cpu_count() or 1))
+    print(
+        f"{len(corpus.train):,} training examples, {options.steps:,} steps of {BATCH_SIZE}, "
+        f"{options.workers} workers on {jax.default_backend()}\n"
+    )
+    print(_ROW.format("method", "held-out loss", "bytes sent", "seconds"), flush=True)
+
+    adam = methods.adam(options.steps)
+    entrants = [("one worker", adam, 1)]
+    entrants += [(name, methods.METHODS[name](adam), options.workers) for name in names]
+    runs: dict[str, Run] = {}
+    for name, optimizer, workers in entrants:
+        runs[name] = train(
+            corpus,
+            optimizer,
+            steps=options.steps,
+            workers=workers,
+            seed=options.seed,
+            points=20 if options.plot else 1,
+        )
+        _, sent, seconds, loss = runs[name].final
+        print(_ROW.format(name, f"{loss:.3f}", _size(sent), f"{seconds:.1f}"), flush=True)
+    if options.plot:
+        plot.draw(runs).savefig(options.plot, dpi=130)
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

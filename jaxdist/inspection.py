@@ -1,0 +1,98 @@
+"""Reading a model and figures out of optimizer state."""
+
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdist import collectives, trees
+from jaxdist.collectives import AxisName
+from jaxdist.state import Found, Traffic, find_states, outermost
+from jaxdist.trees import Path, Tree
+
+# The counter that each wrapper adds to the metrics.
+_WRAPPER_COUNTERS = {"accumulate": "micro_steps", "skip_nonfinite": "skipped"}
+
+
+def eval_params(opt_state: Tree, params: Tree) -> Tree:
+    """Returns the model to evaluate: the outermost center, or else the workers' consensus.
+
+    Args:
+        opt_state: Any tree that holds jaxdist's state, stacked over workers or not.
+        params: The workers' parameters, stacked like `opt_state`.
+
+    Returns:
+        New arrays, typed like `params`, without worker axes.
+    """
+    states = _states_in(opt_state)
+    stacked, leaves = states[0].stacked, trees.by_path(params)
+    workers = np.shape(next(iter(states[0].under("tag").values())))
+    centers: dict[Path, Any] = {}
+    for state in reversed(states):
+        centers.update(state.under("center"))
+    for path, leaf in {**leaves, **centers}.items():
+        shape = np.shape(leaves[path]) if path in leaves else None
+        if shape != np.shape(leaf) or np.shape(leaf)[:stacked] != workers:
+            raise ValueError(
+                f"Leaf {trees.spell(path)} is {'missing' if shape is None else shape} in params, "
+                f"which does not fit opt_state with its worker axes {workers}. Pass the "
+                "parameters that go with this state, stacked in the same way."
+            )
+    return _consensus(trees.map_with_path(lambda path, x: centers.get(path, x), params), params, stacked)
+
+
+@jax.jit(static_argnums=2)
+def _consensus(model: Tree, like: Tree, stacked: int) -> Tree:
+    return trees.keep_dtypes(jax.tree.map(lambda x: trees.consensus(x, stacked), model), like)
+
+
+def metrics(opt_state: Tree, *, axis_name: AxisName = None) -> dict[str, int | float]:
+    """Returns the optimizer's counters as Python numbers, without communicating.
+
+    Args:
+        opt_state: Any tree that holds jaxdist's state, stacked over workers or not.
+        axis_name: Picks among nested optimizers. The default is the outermost.
+
+    Returns:
+        `steps`, `exchanges`, `bytes_sent` (the size of one worker's messages), `bytes_received`
+        (what the collectives brought in to one worker), and what wrappers and codecs add.
+        Optimizers side by side, as in `optax.partition`, have their traffic added up.
+    """
+    states = _states_in(opt_state)
+    rules = [state for state in states if state.is_rule]
+    if axis_name is not None:
+        wanted = set(collectives.axis_names(axis_name))
+        rules = [state for state in rules if wanted <= set(state.axes)]
+        if not rules:
+            known = sorted({axis for state in states for axis in state.axes})
+            raise ValueError(f"No optimizer runs over axis_name={axis_name!r}. Pick from {known}.")
+    rules = outermost(rules)
+
+    figures: dict[str, int | float] = {"steps": max(_count(s, "step") for s in rules or states)}
+    for name in Traffic._fields:
+        figures[name] = sum(_count(state, "traffic", name) for state in rules)
+    for state in reversed(states):
+        if name := _WRAPPER_COUNTERS.get(state.method, ""):
+            figures[name] = _count(state, name)
+    return figures
+
+
+def _states_in(opt_state: Tree) -> list[Found]:
+    if states := find_states(opt_state):
+        return states
+    raise ValueError(
+        "opt_state holds no jaxdist state. Pass the state of an optimizer that jaxdist wraps, "
+        "such as jaxdist.synchronous(optax.adam(1e-3))."
+    )
+
+
+def _count(state: Found, *field: str) -> int:
+    """A counter that all workers agree on, read from one that this process holds."""
+    leaf = state.leaves[field]
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError("metrics runs on the host. Call it outside jit, on the state returned.")
+    if isinstance(leaf, jax.Array):
+        leaf = leaf.addressable_data(0)
+    words = np.asarray(leaf)[(0,) * state.stacked].reshape(-1)
+    return sum(int(word) << shift for word, shift in zip(words, itertools.count(0, 32)))

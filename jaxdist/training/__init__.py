@@ -1,0 +1,1 @@
+"""`fit`, and the data feeding and reporting behind it."""

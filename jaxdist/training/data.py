@@ -1,0 +1,84 @@
+"""Turning the `data` argument of `fit` into a stream of batches for each worker."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from jaxdist import arguments, trees
+from jaxdist.trees import Tree
+
+BatchSource: TypeAlias = Callable[[int, int], Iterable[Tree]]
+
+DEFAULT_BATCH_SIZE = 32
+
+
+def batch_source(data: Tree, workers: int, batch_size: int | None, seed: int) -> BatchSource:
+    """Returns `data` as a function from (worker_id, start_step) to batches."""
+    if callable(data):
+        if batch_size is not None:
+            raise ValueError(
+                "per_worker_batch_size applies only to arrays, but data is a function that makes "
+                "its own batches. Leave per_worker_batch_size out."
+            )
+        return data
+    share = _count_examples(data) // workers
+    if batch_size is None:
+        batch_size = max(1, min(DEFAULT_BATCH_SIZE, share))
+    if arguments.whole_number("per_worker_batch_size", batch_size) > share:
+        raise ValueError(
+            f"data has {_count_examples(data)} examples, too few for {workers} workers with "
+            f"per_worker_batch_size={batch_size}. Pass a smaller batch size or fewer workers."
+        )
+    return ArrayBatches(jax.tree.map(np.asarray, data), workers, batch_size, seed)
+
+
+def _count_examples(data: Tree) -> int:
+    shapes = {path: getattr(leaf, "shape", ()) for path, leaf in trees.by_path(data).items()}
+    if not shapes or not all(shapes.values()):
+        raise TypeError(
+            "data must be a tree of arrays with examples along their first axis, or a function "
+            f"data(worker_id, start_step) that returns batches, but got a {type(data).__name__}. "
+            "Wrap an iterator in such a function, so that each worker gets its own."
+        )
+    lengths = {trees.spell(path): shape[0] for path, shape in shapes.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The arrays in data must be equally long, but have lengths {lengths}.")
+    return next(iter(lengths.values()))
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayBatches:
+    """Deals examples to workers once; each then goes over its own in a new order every epoch.
+
+    Batches run on across epochs, so no example is dropped. A batch depends only on the seed, the
+    worker and the step, which is what lets a run resume.
+    """
+
+    arrays: Tree
+    workers: int
+    batch_size: int
+    seed: int
+
+    def __call__(self, worker_id: int, start_step: int) -> Iterator[Tree]:
+        for rows in self.row_numbers(worker_id, start_step, self.batch_size):
+            yield self.take(rows)
+
+    def take(self, rows: np.ndarray) -> Tree:
+        return jax.tree.map(lambda array: array[rows], self.arrays)
+
+    def row_numbers(self, worker_id: int, start_step: int, count: int) -> Iterator[np.ndarray]:
+        """The worker's examples from `start_step` on, `count` at a time."""
+        dealt = np.random.default_rng(self.seed).permutation(_count_examples(self.arrays))
+        own = dealt[worker_id :: self.workers]
+        first_epoch, skip = divmod(start_step * self.batch_size, len(own))
+        waiting = own[:0]
+        for epoch in itertools.count(first_epoch):
+            shuffled = np.random.default_rng([self.seed, worker_id, epoch + 1]).permutation(own)
+            waiting, skip = np.concatenate([waiting, shuffled[skip:]]), 0
+            while len(waiting) >= count:
+                yield waiting[:count]
+                waiting = waiting[count:]

@@ -1,0 +1,126 @@
+"""Small operations on pytrees."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey, KeyPath
+
+Tree: TypeAlias = Any
+Path: TypeAlias = tuple[str, ...]
+
+
+def dtype_of(leaf: Any) -> Any:
+    return leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
+
+
+def is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
+
+
+def is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(dtype_of(leaf), jnp.inexact)
+
+
+def map_floats(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Maps over floating-point leaves, and leaves counters, keys and indices alone."""
+    return jax.tree.map(lambda x, *others: fn(x, *others) if is_float(x) else x, tree, *rest)
+
+
+def widen(tree: Tree) -> Tree:
+    """Raises floats to float32 at least, so that sums neither overflow nor stall."""
+    return map_floats(lambda x: jnp.asarray(x, jnp.promote_types(jnp.result_type(x), "f4")), tree)
+
+
+def wide_zeros(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.zeros_like, widen(tree))
+
+
+def scale(tree: Tree, factor: Any) -> Tree:
+    return map_floats(lambda x: (x * factor).astype(dtype_of(x)), tree)
+
+
+def divide(tree: Tree, divisor: Any) -> Tree:
+    return map_floats(lambda x: (x / divisor).astype(dtype_of(x)), tree)
+
+
+def subtract(left: Tree, right: Tree) -> Tree:
+    return jax.tree.map(jnp.subtract, left, right)
+
+
+def keep_dtypes(new: Tree, old: Tree) -> Tree:
+    """Casts the leaves of `new` to the dtypes they had in `old`."""
+    return jax.tree.map(lambda x, y: x if is_key(y) else jnp.asarray(x, jnp.result_type(y)), new, old)
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    checks = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if is_float(x)]
+    return jnp.all(jnp.array(checks))
+
+
+def nbytes(tree: Tree) -> int:
+    return sum(int(np.prod(np.shape(x))) * dtype_of(x).itemsize for x in jax.tree.leaves(tree))
+
+
+def plain_path(path: KeyPath) -> Path:
+    """Spells a path alike whether its containers are modules, named tuples or dicts."""
+    if path and path[-1] == GetAttrKey("value"):  # the box that Flax puts around an array
+        path = path[:-1]
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def by_path(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
+    return {plain_path(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_leaf)}
+
+
+def map_with_path(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    return jax.tree.map_with_path(lambda path, *xs: fn(plain_path(path), *xs), tree, *rest)
+
+
+def spell(path: Path) -> str:
+    return "/".join(path) or "(root)"
+
+
+def consensus(leaf: Any, stacked: int = 1) -> jax.Array:
+    """Drops `stacked` leading axes: the mean of floats, the first worker's value otherwise."""
+    first = jnp.asarray(leaf)[(0,) * stacked]
+    if not is_float(leaf):
+        return first
+    # A mean of differences is exact when the workers agree.
+    origin = jnp.where(jnp.isfinite(first), widen(first), 0)
+    gaps = widen(leaf) - origin[(None,) * stacked]
+    return (origin + gaps.mean(tuple(range(stacked)))).astype(first.dtype)
+
+
+def check_parameters(params: Tree) -> None:
+    for path, leaf in by_path(params).items():
+        if not (isinstance(leaf, float) or (hasattr(leaf, "dtype") and is_float(leaf))):
+            kind = getattr(leaf, "dtype", type(leaf).__name__)
+            raise TypeError(
+                f"Parameter {spell(path)} is of type {kind}, which cannot be trained. Pass only "
+                "floating-point arrays; with Equinox, eqx.filter(model, eqx.is_inexact_array)."
+            )
+
+
+def check_same_shapes(name: str, tree: Tree, like_name: str, like: Tree) -> None:
+    """Raises unless `tree` has the leaves of `like`, shape for shape."""
+
+    def shapes(value: Tree) -> dict[Path, tuple[int, ...]]:
+        leaves = by_path(value, is_leaf=lambda x: hasattr(type(x), "__radd__"))
+        return {path: tuple(np.shape(leaf)) for path, leaf in leaves.items()}
+
+    got, wanted = shapes(tree), shapes(like)
+    for path in (*wanted, *got):
+        if got.get(path) != wanted.get(path):
+            raise ValueError(
+                f"Leaf {spell(path)} is {got.get(path, 'missing')} in {name} but "
+                f"{wanted.get(path, 'missing')} in {like_name}. Pass trees with the same leaves "
+                "and shapes."
+            )
+
+
+def fold_in(keys: jax.Array, data: Any) -> jax.Array:
+    """`jax.random.fold_in` for an array of keys of any shape."""
+    return jax.vmap(jax.random.fold_in, (0, None))(keys.reshape(-1), data).reshape(keys.shape)

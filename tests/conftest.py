@@ -1,0 +1,22 @@
+import os
+
+os.environ["JAX_PLATFORMS"] = os.environ.get("JAXDIST_TEST_PLATFORM", "cpu")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# The tests spend their time compiling. This skips LLVM's passes, and leaves XLA's as they are.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+import jax
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=12,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")

@@ -1,0 +1,116 @@
+"""The algorithms' equations in float64 NumPy, written without reference to the library.
+
+Parameters are one flat vector a worker, so `x` is [workers, n]. Each model is a class whose
+`step(x, g)` returns the next `x`.
+"""
+
+import numpy as np
+
+
+class Sgd:
+    def __init__(self, rate, momentum=0.0, nesterov=False):
+        self.rate, self.momentum, self.nesterov, self.trace = rate, momentum, nesterov, 0.0
+
+    def __call__(self, g):
+        self.trace = g + self.momentum * self.trace
+        return -self.rate * (g + self.momentum * self.trace if self.nesterov else self.trace)
+
+
+class Adam:
+    def __init__(self, rate):
+        self.rate, self.m, self.v, self.t = rate, 0.0, 0.0, 0
+
+    def __call__(self, g):
+        self.t += 1
+        self.m = 0.9 * self.m + 0.1 * g
+        self.v = 0.999 * self.v + 0.001 * g * g
+        m, v = self.m / (1 - 0.9**self.t), self.v / (1 - 0.999**self.t)
+        return -self.rate * m / (np.sqrt(v) + 1e-4)
+
+
+class Model:
+    center = None
+    t = 0
+    exchanges = 0
+
+    def evaluated(self, x):
+        return x.mean(0) if self.center is None else self.center
+
+
+class Synchronous(Model):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def step(self, x, g):
+        self.exchanges += 1
+        return x + self.inner(g.mean(0))
+
+
+class Elastic(Model):
+    def __init__(self, inner, period, beta=0.9):
+        self.inner, self.period, self.beta = inner, period, beta
+
+    def step(self, x, g):
+        self.center = x[0] if self.center is None else self.center
+        self.t += 1
+        pull = 0.0
+        if self.t % self.period == 0:
+            self.exchanges += 1
+            pull = self.beta / len(x) * (x - self.center)
+            self.center = self.center + pull.sum(0)
+        return x + self.inner(g) - pull
+
+
+class Local(Model):
+    """`groups` gives the entries of each fragment; `outer` makes one optimizer for each."""
+
+    def __init__(self, inner, period, outer=lambda: Sgd(1.0), warmup=0, groups=(slice(None),)):
+        self.inner, self.period, self.warmup, self.groups = inner, period, warmup, groups
+        self.outers = [outer() for _ in groups]
+
+    def step(self, x, g):
+        self.center = x[0].copy() if self.center is None else self.center
+        self.t += 1
+        if self.t <= self.warmup:
+            self.exchanges += 1
+            x = x + self.inner(np.broadcast_to(g.mean(0), g.shape))
+            self.center = x[0].copy()
+            return x
+        x = x + self.inner(g)
+        for j, (group, outer) in enumerate(zip(self.groups, self.outers, strict=True)):
+            if (self.t - self.warmup + j * self.period // len(self.groups)) % self.period == 0:
+                self.exchanges += 1
+                self.center[group] += outer((self.center[group] - x[:, group]).mean(0))
+                x[:, group] = self.center[group]
+        return x
+
+
+class Wrapped(Model):
+    def __init__(self, model):
+        self.model = model
+
+    @property
+    def center(self):
+        return self.model.center
+
+    @property
+    def exchanges(self):
+        return self.model.exchanges
+
+
+class Accumulated(Wrapped):
+    def __init__(self, model, every):
+        super().__init__(model)
+        self.every, self.window = every, []
+
+    def step(self, x, g):
+        self.window.append(g)
+        if len(self.window) < self.every:
+            return x
+        mean, self.window = np.mean(self.window, 0), []
+        return self.model.step(x, mean)
+
+
+class Skipping(Wrapped):
+    def step(self, x, g):
+        return self.model.step(x, g) if np.isfinite(g).all() else x

@@ -1,0 +1,111 @@
+"""Ways to run a step on every worker, and to look inside compiled programs."""
+
+import contextlib
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import jaxdist
+
+
+def mesh_of(**sizes):
+    devices = np.array(jax.devices()[: math.prod(sizes.values())])
+    return Mesh(devices.reshape(*sizes.values()), tuple(sizes))
+
+
+def stack(tree, count):
+    return jax.tree.map(lambda x: jnp.stack([x] * count), tree)
+
+
+def _shard_map(fn, count, check_vma):
+    def on_device(*args):
+        return jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], args)))
+
+    specs = {"in_specs": P("workers"), "out_specs": P("workers")}
+    mesh = mesh_of(workers=count)
+    placed = jax.NamedSharding(mesh, P("workers"))
+    mapped = jax.shard_map(on_device, mesh=mesh, check_vma=check_vma, **specs)
+    return jax.jit(mapped, in_shardings=placed)
+
+
+def _workers(fn, count, **mesh):
+    return jaxdist.Workers(count, mesh=mesh_of(**mesh)).map(fn, donate=False)
+
+
+# Each takes a function of one worker's values and a worker count; arguments are stacked.
+MAPS = {
+    "vmap": lambda fn, p: jax.jit(jax.vmap(fn, axis_name="workers")),
+    "pmap": lambda fn, p: jax.pmap(fn, axis_name="workers"),
+    "shard_map checked": lambda fn, p: _shard_map(fn, p, True),
+    "shard_map unchecked": lambda fn, p: _shard_map(fn, p, False),
+    "Workers": lambda fn, p: _workers(fn, p, workers=p),
+    "Workers crowded": lambda fn, p: _workers(fn, p, workers=p // 2),
+    "Workers x model": lambda fn, p: _workers(fn, p, workers=p // 2, model=2),
+}
+
+
+def stepper(tx):
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def run(tx, params, all_grads, kind="vmap"):
+    """Steps from one `params` through a list of stacked gradients; returns stacked results."""
+    count = len(jax.tree.leaves(all_grads[0])[0])
+    step = MAPS[kind](stepper(tx), count)
+    params, state = stack((params, tx.init(params)), count)
+    for grads in all_grads:
+        params, state = step(params, state, grads)
+    return params, state
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    events = []
+
+    def listen(name, seconds, **_):
+        if name.endswith("backend_compile_duration"):
+            events.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+)
+
+
+def collectives_in(fn, *args):
+    """(kind, bytes in its result, whether a conditional guards it) for each compiled collective."""
+    text = fn.lower(*args).compile().as_text()
+    bodies = dict(re.findall(r"^(?:ENTRY )?(%[\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
+    unguarded, waiting = set(), re.findall(r"^ENTRY (%[\w.-]+)", text, re.M)
+    while waiting:
+        unguarded.add(name := waiting.pop())
+        lines = [line for line in bodies[name].splitlines() if " conditional(" not in line]
+        waiting += set(re.findall(r"%[\w.-]+", "\n".join(lines))) & set(bodies) - unguarded
+    return [
+        (kind, _bytes_of(shapes), name not in unguarded)
+        for name, body in bodies.items()
+        for shapes, kind in _COLLECTIVE.findall(body)
+    ]
+
+
+def _bytes_of(shapes):
+    return sum(
+        math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8
+        for bits, dims in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shapes)
+    )
