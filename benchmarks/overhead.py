@@ -78,7 +78,9 @@ def main():
             scratch = memory[name].temp_size_in_bytes - memory[base].temp_size_in_bytes
             times = [f"{seconds[entrant] / STEPS * 1e3:.1f}" for entrant in (name, base)]
             ratio = f"{seconds[name] / seconds[base]:.2f}× {base}"
-            rows.append([model, name, *times, ratio, f"{kept / size:.2f}", f"{scratch / size:+.2f}"])
+            rows.append(
+                [model, name, *times, ratio, f"{kept / size:.2f}", f"{scratch / size:+.2f}"]
+            )
     header = ["Model", "Method", "ms", "Baseline ms", "Ratio", "Extra copies", "Scratch copies"]
     print_table(f"A training step on {workers.size} devices", header, rows)
 

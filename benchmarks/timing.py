@@ -7,7 +7,7 @@ import time
 import jax
 
 
-def interleaved(entrants, rounds=15):
+def interleaved(entrants, rounds=9):
     """Median seconds a call. Entrants take turns, so that drift in the machine hits all alike."""
     seconds = {name: [] for name in entrants}
     for round_number in range(rounds + 1):

@@ -154,7 +154,10 @@ def vary_like(tree: Tree, like: Tree) -> Tree:
 
 
 def branch(
-    predicate: Any, names: tuple[str, ...], if_true: Callable[[], Tree], if_false: Callable[[], Tree]
+    predicate: Any,
+    names: tuple[str, ...],
+    if_true: Callable[[], Tree],
+    if_false: Callable[[], Tree],
 ) -> Tree:
     """`lax.cond` on a predicate that all workers along `names` agree on.
 

@@ -219,6 +219,8 @@ class Lockstep:
         group = Group(self.axes)
         message = self.rule.send(params, part.update, part.center, context)
         contribution = self.rule.meet(part.center, message, context)
+        if contribution is not message:  # else XLA recomputes it from a copy of the old center
+            contribution = jax.lax.optimization_barrier(contribution)
         total = group.sum(trees.widen(contribution))
         change, shared = self.rule.commit(part.shared, part.center, total, group.size, context)
         traffic = part.traffic.after_exchange(group.sent, group.received)

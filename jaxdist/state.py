@@ -122,7 +122,9 @@ def find_states(tree: Tree) -> list[Found]:
         if path[-2:-1] == ("tag",) and path[-1].startswith(_TAG_PREFIX):
             _, method, axes = path[-1].split(":", 2)
             names = tuple(filter(None, axes.split(",")))
-            found.append(Found(method, names, path[:-2], np.ndim(version), _under(leaves, path[:-2])))
+            found.append(
+                Found(method, names, path[:-2], np.ndim(version), _under(leaves, path[:-2]))
+            )
     return sorted(found, key=lambda state: len(state.path))
 
 

@@ -52,7 +52,9 @@ def subtract(left: Tree, right: Tree) -> Tree:
 
 def keep_dtypes(new: Tree, old: Tree) -> Tree:
     """Casts the leaves of `new` to the dtypes they had in `old`."""
-    return jax.tree.map(lambda x, y: x if is_key(y) else jnp.asarray(x, jnp.result_type(y)), new, old)
+    return jax.tree.map(
+        lambda x, y: x if is_key(y) else jnp.asarray(x, jnp.result_type(y)), new, old
+    )
 
 
 def all_finite(tree: Tree) -> jax.Array:

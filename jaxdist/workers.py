@@ -18,6 +18,8 @@ from jaxdist.state import find_states
 from jaxdist.trees import Path, Tree
 
 _LOCAL_AXIS = "workers_on_a_device"
+# On CPU, jaxlib 0.10 drops optimization barriers before it fuses.
+_KEEP_FENCES: dict[str, Any] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 class Workers:
@@ -154,8 +156,8 @@ class Workers:
             with collectives.aliased(self._aliases):
                 if self._per_device > 1:
                     return jax.vmap(step, axis_name=_LOCAL_AXIS)(*args, **kwargs)
-                args, kwargs = jax.tree.map(lambda x: x[0], (args, kwargs))
-                return jax.tree.map(lambda x: jnp.expand_dims(x, 0), step(*args, **kwargs))
+                args, kwargs = _fenced(jax.tree.map(lambda x: x[0], (args, kwargs)))
+                return jax.tree.map(lambda x: jnp.expand_dims(x, 0), _fenced(step(*args, **kwargs)))
 
         spec = P(self._mesh_axes)
         # With check_vma on, stock recurrent layers and collectives under vmap fail to trace.
@@ -174,19 +176,22 @@ class Workers:
             return _sharded_as_before(result, args[0], shardings) if shardings else result
 
         program.__name__ = getattr(step, "__name__", "step")
-        jitted = jax.jit(
+        jit = functools.partial(
+            jax.jit,
             program,
             static_argnums=0,
             donate_argnums=(1,) if donate else (),
             out_shardings=None if self._model_axes else self._stacked(P()),
         )
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
+        jitted, nested = jit(compiler_options=_KEEP_FENCES if on_cpu else None), jit()
 
         def in_mesh(fn: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(step)
             def call(*args: Tree, **kwargs: Tree) -> Any:
                 shardings = self._model_shardings(args[0]) if self._model_axes and args else None
-                if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args[-1:])[:1]):
-                    return fn(shardings, *args, **kwargs)  # set_mesh is refused inside jit
+                if _is_traced(args):
+                    return nested(shardings, *args, **kwargs)  # no set_mesh or options in a jit
                 with jax.set_mesh(self.mesh):
                     return fn(shardings, *args, **kwargs)
 
@@ -221,6 +226,15 @@ class Workers:
                 )
 
 
+def _fenced(tree: Tree) -> Tree:
+    """Keeps the worker axis's reshapes out of the step's fusions, where they force copies."""
+    return trees.map_floats(jax.lax.optimization_barrier, tree)
+
+
+def _is_traced(args: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
+
+
 @jax.jit
 def _consensus(tree: Tree) -> Tree:
     return jax.tree.map(trees.consensus, tree)
@@ -248,6 +262,8 @@ def _sharded_as_before(result: Tree, state: Tree, shardings: tuple[Any, ...]) ->
         if not is_state(node):
             return node
         pairs = zip(jax.tree.leaves(node), shardings, strict=True)
-        return structure.unflatten(jax.lax.with_sharding_constraint(x, s) if s else x for x, s in pairs)
+        return structure.unflatten(
+            jax.lax.with_sharding_constraint(x, s) if s else x for x, s in pairs
+        )
 
     return jax.tree.map(pin, result, is_leaf=is_state)

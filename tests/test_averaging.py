@@ -162,7 +162,10 @@ def test_wrappers_nest_over_two_axes(kind):
         step = jax.vmap(step, axis_name="chip")
         step = jax.jit(over(("island",), step, mesh=mesh_of(island=2), check_vma=False))
     else:
-        step, shape = jaxdist.Workers(mesh=mesh, mesh_axis=("island", "chip")).map(step, donate=False), (8,)
+        step, shape = (
+            jaxdist.Workers(mesh=mesh, mesh_axis=("island", "chip")).map(step, donate=False),
+            (8,),
+        )
 
     start = (jnp.zeros(3), tx.init(jnp.zeros(3)))
     params, state = jax.tree.map(lambda x: jnp.broadcast_to(x, shape + x.shape), start)
@@ -196,7 +199,9 @@ def test_extra_arguments_and_optax_lookups_reach_inner():
     inner = optax.GradientTransformationExtraArgs(lambda _: (), update)
     for tx in (
         jaxdist.synchronous(inner, axis_name=None),
-        jaxdist.skip_nonfinite(jaxdist.accumulate(jaxdist.diloco(inner, sync_every=9, axis_name=None), 1)),
+        jaxdist.skip_nonfinite(
+            jaxdist.accumulate(jaxdist.diloco(inner, sync_every=9, axis_name=None), 1)
+        ),
     ):
         assert tx.update(2.0, tx.init(0.0), 0.0, factor=3.0, flush=jnp.array(False))[0] == 6
     assert optax.tree.get(jaxdist.synchronous(optax.adam(1.0)).init(0.0), "count") == 0
@@ -220,7 +225,11 @@ def test_bytes_are_exact_past_32_bits():
         (lambda: jaxdist.synchronous(optax.adam), TypeError, "inner.*already built"),
         (lambda: jaxdist.synchronous(SGD, axis_name=0), TypeError, "axis_name"),
         (lambda: jaxdist.accumulate(SGD, 0), ValueError, "every"),
-        (lambda: jaxdist.synchronous(SGD).init({"n": jnp.arange(2)}), TypeError, "n is of type int"),
+        (
+            lambda: jaxdist.synchronous(SGD).init({"n": jnp.arange(2)}),
+            TypeError,
+            "n is of type int",
+        ),
         (lambda: jaxdist.metrics(SGD.init(0.0)), ValueError, "no jaxdist state"),
     ],
 )

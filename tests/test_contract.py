@@ -29,7 +29,10 @@ CASES = {
         jaxdist.local_sgd(ADAM, sync_every=3, warmup_steps=2),
         lambda: model.Local(model.Adam(0.1), 3, warmup=2),
     ),
-    "diloco": (jaxdist.diloco(ADAM, sync_every=3), lambda: model.Local(model.Adam(0.1), 3, nesterov)),
+    "diloco": (
+        jaxdist.diloco(ADAM, sync_every=3),
+        lambda: model.Local(model.Adam(0.1), 3, nesterov),
+    ),
     "accumulate": (
         jaxdist.accumulate(jaxdist.synchronous(ADAM), 3),
         lambda: model.Accumulated(model.Synchronous(model.Adam(0.1)), 3),
@@ -85,7 +88,9 @@ def test_follows_the_equations_and_is_traced_once(case, kind):
     start, targets, reference, x = problem(case)
     tx = CASES[case][0]
     step = MAPS[kind](training_step(tx), WORKERS)
-    params, state = MAPS[kind](lambda params: (params, tx.init(params)), WORKERS)(stack(start, WORKERS))
+    params, state = MAPS[kind](lambda params: (params, tx.init(params)), WORKERS)(
+        stack(start, WORKERS)
+    )
     with counting_compilations() as compilations:
         for target in targets:
             params, state = step(params, state, target)

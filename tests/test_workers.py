@@ -46,8 +46,12 @@ def test_the_model_stays_sharded_and_its_norm_global(count):
     tx, params = jaxdist.diloco(inner, sync_every=2), {"w": jnp.zeros((64, 16)), "b": jnp.zeros(16)}
     with jax.set_mesh(mesh):
         workers = jaxdist.Workers(count, mesh=mesh)
-        state = workers.replicate((params, tx.init(params)), specs={"w": P(None, "model"), "b": P()})
-        step = workers.map(lambda state, x: stepper(tx)(*state, jax.tree.map(lambda p: 0 * p + x, state[0])))
+        state = workers.replicate(
+            (params, tx.init(params)), specs={"w": P(None, "model"), "b": P()}
+        )
+        step = workers.map(
+            lambda state, x: stepper(tx)(*state, jax.tree.map(lambda p: 0 * p + x, state[0]))
+        )
         x = workers.replicate(5.0)
         with counting_compilations() as compilations:
             for _ in range(3):
@@ -65,7 +69,9 @@ def test_the_model_stays_sharded_and_its_norm_global(count):
 )
 def test_replicas_agree_on_noise_but_not_on_dropout(wrap):
     workers, tx = jaxdist.Workers(4), wrap(optax.noisy_sgd(0.1, key=0))
-    params, state, keys = workers.replicate((jnp.zeros(3), tx.init(jnp.zeros(3)), jax.random.key(0)))
+    params, state, keys = workers.replicate(
+        (jnp.zeros(3), tx.init(jnp.zeros(3)), jax.random.key(0))
+    )
     step = workers.map(stepper(tx))
     for _ in range(3):
         params, state = step(params, state, workers.replicate(jnp.zeros(3)))
@@ -76,7 +82,9 @@ def test_replicas_agree_on_noise_but_not_on_dropout(wrap):
 
 def test_state_is_found_after_nnx_split():
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-    tx = jaxdist.local_sgd(optax.noisy_sgd(0.1, key=0), sync_every=2, outer=optax.noisy_sgd(1.0, key=1))
+    tx = jaxdist.local_sgd(
+        optax.noisy_sgd(0.1, key=0), sync_every=2, outer=optax.noisy_sgd(1.0, key=1)
+    )
     state = jaxdist.Workers(4).replicate(nnx.state(nnx.Optimizer(model, tx, wrt=nnx.Param)))
     keys = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
     assert [len(np.unique(jax.random.key_data(key), axis=0)) for key in keys] == [4, 1]
@@ -98,7 +106,11 @@ def test_only_the_first_argument_is_donated_and_never_the_original():
 
 
 def test_consensus():
-    tree = {"f": jnp.array([40_000, 50_000], "f2"), "i": jnp.array([5, 9]), "inf": jnp.full(2, np.inf)}
+    tree = {
+        "f": jnp.array([40_000, 50_000], "f2"),
+        "i": jnp.array([5, 9]),
+        "inf": jnp.full(2, np.inf),
+    }
     assert jaxdist.Workers(2).consensus(tree) == {"f": np.float16(45_000), "i": 5, "inf": np.inf}
 
 

@@ -52,7 +52,9 @@ def _chosen_methods(given: list[str] | None) -> list[str]:
     names = " ".join(given or methods.METHODS).replace(",", " ").split()
     for name in names:
         if name not in methods.METHODS:
-            raise ValueError(f"There is no method {name!r}. Pick from {', '.join(methods.METHODS)}.")
+            raise ValueError(
+                f"There is no method {name!r}. Pick from {', '.join(methods.METHODS)}."
+            )
     return list(dict.fromkeys(names))
 
 

@@ -33,7 +33,9 @@ def read_text(path: pathlib.Path | None) -> bytes:
     try:
         raw = path.read_bytes()
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}. Give --text a text file.") from None
+        raise ValueError(
+            f"Cannot read {path}: {error.strerror}. Give --text a text file."
+        ) from None
     if encoding := _unicode_encoding(raw):
         raw = raw.decode(encoding, errors="replace").encode()
     text = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -66,7 +66,9 @@ class Reporter:
         from tqdm import auto, std  # on import it may warn about a notebook's widgets
 
         if progress is None:
-            progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+            progress = "ipykernel" in sys.modules or (
+                sys.stderr is not None and sys.stderr.isatty()
+            )
         # tqdm's monitor thread would outlive the run.
         bar = type("Bar", (auto.tqdm if progress else std.tqdm,), {"monitor_interval": 0})
         self._bar = bar(total=steps, unit="step", leave=False, disable=not progress)

@@ -1,0 +1,36 @@
+import pytest
+
+from jaxdist.demo import text
+from jaxdist.demo.command import main
+
+PROSE = "Größe, naïveté and a little déjà vu.\nThe quick brown fox jumps over the lazy dog.\n" * 60
+
+
+def test_the_table_and_the_plot(tmp_path, capsys):
+    (tmp_path / "text").write_text(PROSE, encoding="utf-16")
+    options = ["--steps", "100", "--workers", "2", "--methods", "local_sgd"]
+    main([*options, "--text", str(tmp_path / "text"), "--plot", str(tmp_path / "plot.png")])
+    name, loss, size, unit, _ = capsys.readouterr().out.splitlines()[-1].split()
+    symbols = len(set(PROSE.encode()))
+    parameters = 24 * symbols + 289 * 384 + 385 * symbols
+    assert (name, size, unit) == ("local_sgd", f"{2 * 4 * parameters / 1e6:.3g}", "MB")
+    assert float(loss) < 0.2  # the text repeats
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+)
+def test_unicode_encodings_and_line_ends_read_alike(tmp_path, encoding):
+    (tmp_path / "text").write_text(PROSE, encoding=encoding, newline="\r\n")
+    assert text.read_text(tmp_path / "text") == PROSE.encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "Cannot read"), (b"", "is empty"), (b"hi", "too short")]
+)
+def test_a_bad_file_gets_one_line(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=rf"^error: [^\n]*{message}[^\n]*$"):
+        main(["--text", str(tmp_path / "text")])
