@@ -1,7 +1,9 @@
 """Make any optax optimizer distributed."""
 
+from jaxdist import codecs
 from jaxdist.algorithms.accumulate import accumulate
 from jaxdist.algorithms.elastic_averaging import elastic_averaging
+from jaxdist.algorithms.gradient_sharing import gradient_sharing
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
 from jaxdist.algorithms.local_sgd import diloco, local_sgd
 from jaxdist.algorithms.skip_nonfinite import skip_nonfinite
@@ -21,11 +23,13 @@ __all__ = [
     "StepRecord",
     "Workers",
     "accumulate",
+    "codecs",
     "diloco",
     "elastic_averaging",
     "eval_params",
     "fit",
     "from_rule",
+    "gradient_sharing",
     "local_sgd",
     "metrics",
     "skip_nonfinite",

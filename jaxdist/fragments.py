@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +17,8 @@ class Fragments:
     """
 
     def __init__(self, like: Tree, count: int) -> None:
-        leaves, self._structure = jax.tree.flatten(like)
+        leaves = jax.tree.leaves(like)
+        self._structure: Any = jax.tree.structure(like)
         sizes = [math.prod(np.shape(leaf)) for leaf in leaves]
         loads = [0] * count
         self._owners = [0] * len(leaves)

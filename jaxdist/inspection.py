@@ -1,12 +1,13 @@
 """Reading a model and figures out of optimizer state."""
 
-import itertools
+import collections
+import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdist import collectives, trees
+from jaxdist import collectives, counters, processes, trees
 from jaxdist.collectives import AxisName
 from jaxdist.state import Found, Traffic, find_states, outermost
 from jaxdist.trees import Path, Tree
@@ -59,6 +60,7 @@ def metrics(opt_state: Tree, *, axis_name: AxisName = None) -> dict[str, int | f
     Returns:
         `steps`, `exchanges`, `bytes_sent` (the size of one worker's messages), `bytes_received`
         (what the collectives brought in to one worker), and what wrappers and codecs add.
+        A codec's figures are means over this process's workers, and `overflow` the worst one's.
         Optimizers side by side, as in `optax.partition`, have their traffic added up.
     """
     states = _states_in(opt_state)
@@ -74,6 +76,12 @@ def metrics(opt_state: Tree, *, axis_name: AxisName = None) -> dict[str, int | f
     figures: dict[str, int | float] = {"steps": max(_count(s, "step") for s in rules or states)}
     for name in Traffic._fields:
         figures[name] = sum(_count(state, "traffic", name) for state in rules)
+    feedbacks = [
+        (state.under("feedback", fragment), state.stacked)
+        for state in rules
+        for fragment in sorted({path[0] for path in state.under("feedback")})
+    ]
+    figures.update(codec_figures(feedbacks))
     for state in reversed(states):
         if name := _WRAPPER_COUNTERS.get(state.method, ""):
             figures[name] = _count(state, name)
@@ -90,11 +98,36 @@ def _states_in(opt_state: Tree) -> list[Found]:
 
 
 def _count(state: Found, *field: str) -> int:
-    """A counter that all workers agree on, read from one that this process holds."""
-    leaf = state.leaves[field]
+    """A counter that all workers agree on."""
+    return counters.read(_on_host(state.leaves[field], state.stacked)[0])
+
+
+def _on_host(leaf: Any, stacked: int) -> np.ndarray:
+    """The values of the workers that this process holds, along one axis."""
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("metrics runs on the host. Call it outside jit, on the state returned.")
-    if isinstance(leaf, jax.Array):
-        leaf = leaf.addressable_data(0)
-    words = np.asarray(leaf)[(0,) * state.stacked].reshape(-1)
-    return sum(int(word) << shift for word, shift in zip(words, itertools.count(0, 32)))
+    return np.reshape(processes.local_part(leaf), (-1, *np.shape(leaf)[stacked:]))
+
+
+def codec_figures(feedbacks: list[tuple[dict[Path, Any], int]]) -> dict[str, int | float]:
+    """Merges codec states, each given as its leaves and its number of worker axes."""
+    figures: dict[str, Any] = collections.defaultdict(int)
+    squares: dict[str, Any] = collections.defaultdict(float)
+    weights: dict[str, int] = collections.defaultdict(int)
+    for leaves, stacked in feedbacks:
+        residuals = [x for path, x in leaves.items() if path[0] == "residual" and np.size(x)]
+        size = sum(math.prod(np.shape(x)[stacked:]) for x in residuals)
+        norms = [("residual_norm", x) for x in residuals]
+        for path, leaf in leaves.items():
+            if path[0] == "clipped_norm":
+                norms.append((path[0], leaf))
+            elif path[0] == "means":
+                figures[path[1]] += size * float(_on_host(leaf, stacked).mean())
+                weights[path[1]] += size
+            elif path[0] == "totals":
+                figures[path[1]] += max(map(counters.read, _on_host(leaf, stacked)))
+        for name, leaf in norms:
+            values = _on_host(leaf, stacked)
+            squares[name] += np.square(values, dtype=float).sum() / len(values)
+    figures.update({name: figures[name] / weight for name, weight in weights.items()})
+    return {**figures, **{name: math.sqrt(total) for name, total in squares.items()}}

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxdist import arguments, collectives, trees
+from jaxdist.codecs import exchange, wire
+from jaxdist.codecs.exchange import AnyCodec
 from jaxdist.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.fragments import Fragments
 from jaxdist.rule import Context, Rule
@@ -25,7 +27,7 @@ from jaxdist.trees import Tree
 
 
 def from_rule(
-    rule: Rule, *, axis_name: AxisName = DEFAULT_AXIS
+    rule: Rule, *, axis_name: AxisName = DEFAULT_AXIS, codec: AnyCodec | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optax transformation of a `Rule`.
 
@@ -35,11 +37,12 @@ def from_rule(
     Args:
         rule: The algorithm.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
+        codec: The format of the rule's messages. A rule that overrides `meet` cannot have one.
 
     Returns:
         A transformation that carries `rule`, so that `fit` can run it under any protocol.
     """
-    driver = Lockstep(rule, collectives.axis_names(axis_name))
+    driver = Lockstep(rule, collectives.axis_names(axis_name), codec)
     return optax.GradientTransformationExtraArgs(driver.init, driver.update)
 
 
@@ -67,6 +70,7 @@ class _Part(NamedTuple):
 class Lockstep:
     rule: Rule
     axes: tuple[str, ...]
+    codec: AnyCodec | None
 
     def __post_init__(self) -> None:
         rule = self.rule
@@ -78,6 +82,12 @@ class Lockstep:
             arguments.whole_number("sync_every", rule.sync_every)
         elif rule.warmup_steps or rule.fragments > 1:
             raise ValueError(f"{rule.name} has a warm-up or fragments, so it must set sync_every.")
+        exchange.check(self.codec)
+        if self.codec is not None and type(rule).meet is not Rule.meet:
+            raise ValueError(
+                f"{rule.name} overrides meet, so its messages are not amounts to add up, and error "
+                "feedback would corrupt them. Leave codec out."
+            )
 
     def init(self, params: Tree) -> RuleState:
         trees.check_parameters(params)
@@ -89,7 +99,7 @@ class Lockstep:
             local=self.rule.init_local(params),
             center=center,
             shared=tuple(self.rule.init_shared(part) for part in parts),
-            feedback=tuple(None for _ in parts),
+            feedback=tuple(exchange.init(self.codec, part) for part in parts),
             traffic=Traffic.of(),
         )
         return fresh_state(state, params)
@@ -126,6 +136,9 @@ class Lockstep:
             trees.check_same_shapes("params", params, "the tree given to init", state.center)
         if params is not None:
             trees.check_same_shapes("the gradients", grads, "params", params)
+        if self.codec is not None and self.rule.sync_every is None:
+            residual = state.feedback[0].residual
+            trees.check_same_shapes("the gradients", grads, "the tree given to init", residual)
         group.check_not_summed(grads, params)
 
     def _step_together(
@@ -199,7 +212,7 @@ class Lockstep:
         due = self.rule.due(context.step, fragment)
         early = False if flush is False else flush & ~due & (context.step > self.rule.warmup_steps)
 
-        def exchange() -> _Part:
+        def exchanged() -> _Part:
             x, update = params, trees.widen(part.update)
             if early is not False:
                 # An early exchange comes after the step, so that the step's work is in it.
@@ -212,7 +225,7 @@ class Lockstep:
                 update = optax.tree.add(update, taken)
             return trees.keep_dtypes(new._replace(update=update, center=center), part)
 
-        return collectives.branch(due | early, axes, exchange, lambda: part)
+        return collectives.branch(due | early, axes, exchanged, lambda: part)
 
     def _commit(self, part: _Part, params: Tree, context: Context) -> tuple[Tree, Tree, _Part]:
         """Returns this worker's contribution, the center's change, and the new shared state."""
@@ -221,7 +234,12 @@ class Lockstep:
         contribution = self.rule.meet(part.center, message, context)
         if contribution is not message:  # else XLA recomputes it from a copy of the old center
             contribution = jax.lax.optimization_barrier(contribution)
-        total = group.sum(trees.widen(contribution))
+        if self.codec is None:
+            total = group.sum(trees.widen(contribution))
+        else:
+            key = wire.key_for(context.step, context.worker)
+            total, feedback = exchange.total(self.codec, contribution, part.feedback, group, key)
+            part = part._replace(feedback=feedback)
         change, shared = self.rule.commit(part.shared, part.center, total, group.size, context)
         traffic = part.traffic.after_exchange(group.sent, group.received)
         return contribution, change, part._replace(shared=shared, traffic=traffic)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist import collectives, trees
+from jaxdist import collectives, counters, trees
 from jaxdist.trees import Path, Tree
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ def make_tag(method: str, axes: tuple[str, ...]) -> Tag:
 
 
 class Traffic(NamedTuple):
-    """Running totals, each a (low, high) pair of uint32, since JAX has no int64 by default."""
+    """Running totals, each a (low, high) pair of uint32."""
 
     exchanges: jax.Array
     bytes_sent: jax.Array
@@ -32,19 +32,10 @@ class Traffic(NamedTuple):
 
     @classmethod
     def of(cls, exchanges: int = 0, sent: int = 0, received: int = 0) -> "Traffic":
-        return cls(*(jnp.array(_words(total)) for total in (exchanges, sent, received)))
+        return cls(*map(counters.of, (exchanges, sent, received)))
 
     def after_exchange(self, sent: int, received: int) -> "Traffic":
-        return Traffic(*map(_add_with_carry, self, (1, sent, received)))
-
-
-def _words(total: int) -> np.ndarray:
-    return np.array([total % 2**32, total // 2**32], np.uint32)
-
-
-def _add_with_carry(pair: jax.Array, amount: int) -> jax.Array:
-    total = pair + _words(amount)
-    return total + (total[0] < pair[0]) * _words(2**32)
+        return Traffic(*map(counters.add, self, (1, sent, received)))
 
 
 class RuleState(NamedTuple):

@@ -79,7 +79,7 @@ class Workers:
             self._mesh_axes = (f"{given[0]}_across_devices",)
             real = (*self._mesh_axes, _LOCAL_AXIS)
         renamed = dict(zip(given, self._mesh_axes, strict=True))
-        names = tuple(renamed.get(name, name) for name in mesh.axis_names)
+        names = tuple(str(renamed.get(name, name)) for name in mesh.axis_names)
         self.mesh = Mesh(mesh.devices, names, axis_types=(AxisType.Auto,) * len(names))
         self.axis_name = real[0] if len(real) == 1 else real
         self._aliases = {given[0]: real} if len(given) == 1 else {}
@@ -251,12 +251,13 @@ def _check_arrays(action: str, tree: Tree) -> None:
 
 def _sharded_as_before(result: Tree, state: Tree, shardings: tuple[Any, ...]) -> Tree:
     """Pins the new state in `result` to the old one's shardings, which XLA would not keep."""
-    leaves, structure = jax.tree.flatten(state)
+    leaves = jax.tree.leaves(state)
+    structure: Any = jax.tree.structure(state)
 
     def is_state(node: Tree) -> bool:
         new_leaves, new_structure = jax.tree.flatten(node)
         shapes = [np.shape(leaf) for leaf in new_leaves]
-        return new_structure == structure and shapes == [np.shape(leaf) for leaf in leaves]
+        return structure == new_structure and shapes == [np.shape(leaf) for leaf in leaves]
 
     def pin(node: Tree) -> Tree:
         if not is_state(node):

@@ -85,6 +85,20 @@ class Local(Model):
         return x
 
 
+class Sharing(Model):
+    """Each worker sends ±`quantum` where its residual has reached it."""
+
+    def __init__(self, inner, quantum):
+        self.inner, self.quantum, self.residual = inner, quantum, 0.0
+
+    def step(self, x, g):
+        self.exchanges += 1
+        held = self.residual + self.inner(g)
+        sent = np.sign(held) * self.quantum * (np.abs(held) >= self.quantum)
+        self.residual = np.clip(held - sent, -2 * self.quantum, 2 * self.quantum)
+        return x + sent.mean(0)
+
+
 class Wrapped(Model):
     def __init__(self, model):
         self.model = model

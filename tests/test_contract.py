@@ -9,6 +9,7 @@ import pytest
 from support import MAPS, collectives_in, counting_compilations, run, stack, stepper
 
 import jaxdist
+from jaxdist import codecs
 
 WORKERS, STEPS = 4, 7
 ADAM = optax.adam(0.1, eps=1e-4)  # large enough for float16
@@ -33,6 +34,14 @@ CASES = {
         jaxdist.diloco(ADAM, sync_every=3),
         lambda: model.Local(model.Adam(0.1), 3, nesterov),
     ),
+    "streaming": (
+        jaxdist.diloco(ADAM, sync_every=2, fragments=2),
+        lambda: model.Local(model.Adam(0.1), 2, nesterov, groups=(slice(2, 8), slice(0, 2))),
+    ),
+    "gradient_sharing": (
+        jaxdist.gradient_sharing(optax.sgd(0.3, 0.5), codec=codecs.threshold(0.25, density=None)),
+        lambda: model.Sharing(model.Sgd(0.3, 0.5), 0.25),
+    ),
     "accumulate": (
         jaxdist.accumulate(jaxdist.synchronous(ADAM), 3),
         lambda: model.Accumulated(model.Synchronous(model.Adam(0.1)), 3),
@@ -42,7 +51,7 @@ CASES = {
         lambda: model.Skipping(model.Local(model.Adam(0.1), 2, nesterov)),
     ),
 }
-EVERY_STEP = {"synchronous"}
+EVERY_STEP = {"synchronous", "gradient_sharing"}
 
 each_case = pytest.mark.parametrize("case", CASES)
 

@@ -7,6 +7,7 @@ import optax
 
 from jaxdist import arguments, trees
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
+from jaxdist.codecs.exchange import AnyCodec
 from jaxdist.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.lockstep import from_rule
 from jaxdist.rule import Context
@@ -58,6 +59,7 @@ def local_sgd(
     outer: optax.GradientTransformation | None = None,
     warmup_steps: int = 0,
     fragments: int = 1,
+    codec: AnyCodec | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """Lets each worker run `inner` alone, and merges their parameters every `sync_every` steps.
@@ -72,6 +74,7 @@ def local_sgd(
         warmup_steps: Synchronous steps to take first. The period counts from their end.
         fragments: Deals the leaves into this many groups of near-equal size, each with its own
             outer state, which take turns within the period. That lowers the peak traffic.
+        codec: Compresses the exchanges, but not the warm-up; see `jaxdist.codecs`.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -79,7 +82,7 @@ def local_sgd(
     """
     outer = optax.sgd(1.0) if outer is None else outer
     rule = LocalSGD(inner, outer, sync_every, warmup_steps, fragments)
-    return from_rule(rule, axis_name=axis_name)
+    return from_rule(rule, axis_name=axis_name, codec=codec)
 
 
 def diloco(
@@ -89,6 +92,7 @@ def diloco(
     outer_learning_rate: optax.ScalarOrSchedule = 0.7,
     outer_momentum: float = 0.9,
     fragments: int = 1,
+    codec: AnyCodec | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """`local_sgd` with Nesterov momentum as the outer optimizer (Douillard et al., 2023).
@@ -102,6 +106,7 @@ def diloco(
         outer_learning_rate: The center's learning rate, or a schedule that counts exchanges.
         outer_momentum: The center's momentum.
         fragments: As in `local_sgd`. More than one is streaming DiLoCo.
+        codec: Compresses the exchanges; see `jaxdist.codecs`.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -111,4 +116,6 @@ def diloco(
         arguments.number_between("outer_learning_rate", outer_learning_rate, 0)
     arguments.number_between("outer_momentum", outer_momentum, 0, 1, closed="[")
     outer = optax.sgd(outer_learning_rate, momentum=outer_momentum, nesterov=True)
-    return from_rule(DiLoCo(inner, outer, sync_every, 0, fragments), axis_name=axis_name)
+    return from_rule(
+        DiLoCo(inner, outer, sync_every, 0, fragments), axis_name=axis_name, codec=codec
+    )

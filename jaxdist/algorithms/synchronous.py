@@ -5,6 +5,7 @@ from typing import Any
 import optax
 
 from jaxdist import arguments, trees
+from jaxdist.codecs.exchange import AnyCodec
 from jaxdist.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.lockstep import from_rule
 from jaxdist.rule import Context, Rule
@@ -30,12 +31,16 @@ class Synchronous(Rule):
 
 
 def synchronous(
-    inner: optax.GradientTransformation, *, axis_name: AxisName = DEFAULT_AXIS
+    inner: optax.GradientTransformation,
+    *,
+    codec: AnyCodec | None = None,
+    axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """Steps `inner` on the mean of the workers' gradients, summed in float32 at least.
 
     Args:
         inner: Any optax optimizer. Its state is the same on every worker.
+        codec: Compresses the gradients; see `jaxdist.codecs`.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -48,4 +53,4 @@ def synchronous(
         >>> jax.vmap(step, axis_name="workers")(jnp.array([1.0, 3.0])).tolist()
         [-2.0, -2.0]
     """
-    return from_rule(Synchronous(inner), axis_name=axis_name)
+    return from_rule(Synchronous(inner), axis_name=axis_name, codec=codec)

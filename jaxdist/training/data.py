@@ -37,7 +37,9 @@ def batch_source(data: Tree, workers: int, batch_size: int | None, seed: int) ->
 
 
 def _count_examples(data: Tree) -> int:
-    shapes = {path: getattr(leaf, "shape", ()) for path, leaf in trees.by_path(data).items()}
+    shapes: dict[trees.Path, tuple[int, ...]] = {
+        path: getattr(leaf, "shape", ()) for path, leaf in trees.by_path(data).items()
+    }
     if not shapes or not all(shapes.values()):
         raise TypeError(
             "data must be a tree of arrays with examples along their first axis, or a function "

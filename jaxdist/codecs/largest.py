@@ -1,0 +1,44 @@
+"""Top-k sparsification."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxdist import arguments
+from jaxdist.codecs import selection
+from jaxdist.codecs.base import Codec
+from jaxdist.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK(Codec):
+    fraction: float
+
+    def init(self, size: int) -> Tree:
+        selection.check_indexable("top_k", size)
+        return {"density": jnp.zeros((), jnp.float32)}
+
+    def encode(self, values: jax.Array, state: Tree, key: jax.Array) -> tuple[Tree, Tree]:
+        indices = selection.largest(values, max(1, round(self.fraction * values.size)), key)
+        chosen = values.at[indices].get(mode="fill", fill_value=0)
+        return (indices, chosen), {"density": jnp.count_nonzero(chosen) / values.size}
+
+    def decode(self, message: Tree, size: int) -> jax.Array:
+        return self.add_to(jnp.zeros(size, jnp.float32), message, 1)
+
+    def add_to(self, total: jax.Array, message: Tree, sign: int) -> jax.Array:
+        indices, chosen = message
+        return total.at[indices].add(sign * chosen, mode="drop")
+
+    def report(self, state: Tree) -> dict[str, jax.Array]:
+        return state
+
+
+def top_k(fraction: float) -> Codec:
+    """Sends the largest entries of each leaf with their values, at 8 bytes an entry.
+
+    Args:
+        fraction: The share of each leaf to send, one entry at least. 0.005 saves 100×.
+    """
+    return TopK(arguments.number_between("fraction", fraction, 0, 1, closed="]"))

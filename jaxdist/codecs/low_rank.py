@@ -1,0 +1,72 @@
+"""PowerSGD: one step of power iteration, shared by all workers, on each exchange."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxdist import arguments
+from jaxdist.codecs import feedback
+from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
+from jaxdist.collectives import Group
+from jaxdist.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class PowerSGD:
+    # P = orthonormal(Σ M Q);  Q ← Σ Mᵀ P;  Σ M ≈ P Qᵀ
+    rank: int
+
+    def init(self, like: Tree) -> Feedback:
+        return feedback.start(like, [self._first_basis(leaf) for leaf in filled_leaves(like)])
+
+    def total(self, tree: Tree, state: Feedback, group: Group) -> tuple[Tree, Feedback]:
+        pending, spoiled = feedback.put_in(state, tree)
+        bases = {i: q for i, q in enumerate(state.codec) if q is not None}
+        matrices = {i: pending[i].reshape(-1, len(q)) for i, q in bases.items()}
+
+        first = [_dot(matrices[i], bases[i]) if i in bases else x for i, x in enumerate(pending)]
+        totals, vetoes = group.sum((first, spoiled.astype(jnp.float32)))
+        lefts = {i: jnp.linalg.qr(_scaled(totals[i]))[0] for i in bases}
+        own = {i: _dot(matrices[i].T, lefts[i]) for i in bases}
+        rights = group.sum(own)
+
+        unsent, states = [jnp.zeros_like(x) for x in pending], list(state.codec)
+        for i in bases:
+            totals[i] = _dot(lefts[i], rights[i].T)
+            unsent[i] = matrices[i] - _dot(lefts[i], own[i].T)
+            # A zero column would stay zero for good.
+            found = jnp.any(rights[i] != 0, axis=0, keepdims=True)
+            states[i] = jnp.where(found, _scaled(rights[i]), self._first_basis(pending[i]))
+        total = feedback.spoil(with_filled_leaves(state.residual, totals), vetoes > 0)
+        return total, feedback.keep(state._replace(codec=tuple(states)), unsent)
+
+    def _first_basis(self, leaf: jax.Array) -> jax.Array | None:
+        """The same on every worker; None for a leaf that is smaller whole."""
+        *leading, columns = jnp.shape(leaf) or (1,)
+        if self.rank * (math.prod(leading) + columns) >= jnp.size(leaf):
+            return None
+        return jax.random.normal(jax.random.key(0), (columns, self.rank), jnp.float32)
+
+
+def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.matmul(left, right, precision="highest")
+
+
+def _scaled(columns: jax.Array) -> jax.Array:
+    most = jnp.abs(columns).max(0, keepdims=True)
+    return columns / jnp.where(most > 0, most, 1)
+
+
+def power_sgd(rank: int) -> PowerSGD:
+    """Sends low-rank factors of each matrix (Vogels, Karimireddy and Jaggi, 2019).
+
+    A leaf's last axis is its columns; vectors go whole. The factors are summed by all-reduce, so
+    traffic does not grow with the workers. It takes two dependent all-reduces, so it runs only in
+    lockstep and is not a `Codec`.
+
+    Args:
+        rank: The factors' rank. An m × n matrix costs `rank` · (m + n) floats.
+    """
+    return PowerSGD(arguments.whole_number("rank", rank))

@@ -1,0 +1,51 @@
+"""Block-wise quantization."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxdist import arguments
+from jaxdist.codecs import bits
+from jaxdist.codecs.base import Codec
+from jaxdist.trees import Tree
+
+BLOCK = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantize(Codec):
+    width: int
+    block = BLOCK
+
+    @property
+    def _top(self) -> int:
+        """Codes 0 to 2·top stand for −1 to 1 times the block's largest magnitude."""
+        return 2 ** (self.width - 1) - 1
+
+    def encode(self, values: jax.Array, state: Tree, key: jax.Array) -> tuple[Tree, Tree]:
+        blocks = _blocks(values)
+        scales = jnp.abs(blocks).max(1, keepdims=True)
+        levels = jnp.round(blocks / jnp.where(scales > 0, scales, 1) * self._top)
+        codes = (levels + self._top).astype(jnp.uint8).reshape(-1)[: values.size]
+        return (bits.pack(codes, self.width), scales), state
+
+    def decode(self, message: Tree, size: int) -> jax.Array:
+        words, scales = message
+        levels = bits.unpack(words, self.width, size).astype(jnp.float32) - self._top
+        return (_blocks(levels) / self._top * scales).reshape(-1)[:size]
+
+
+def _blocks(values: jax.Array) -> jax.Array:
+    return bits.pad_to(values, -(-values.size // BLOCK) * BLOCK).reshape(-1, BLOCK)
+
+
+def quantize(bits: int) -> Codec:
+    """Rounds each entry to a few bits, relative to the largest in its block of 256.
+
+    Args:
+        bits: 8, 4 or 2, which save 3.9×, 7.8× and 15×.
+    """
+    if arguments.whole_number("bits", bits) not in (8, 4, 2):
+        raise ValueError(f"bits must be 8, 4 or 2, but got {bits!r}. For 16, use cast.")
+    return Quantize(int(bits))

@@ -1,0 +1,123 @@
+"""Finding the marked or the largest entries of a long vector, without a sort or a long scan."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdist import collectives
+from jaxdist.codecs import bits
+
+SAMPLE_SIZE = 8192
+MAX_ENTRIES = 2**31 - 64  # a signed 32-bit index, with room for padding
+
+
+def check_indexable(name: str, size: int) -> None:
+    if size > MAX_ENTRIES:
+        raise ValueError(
+            f"{name} sends 32-bit indices, which cannot address a leaf of {size:,} entries. Split "
+            "that leaf, or use quantize or cast."
+        )
+
+
+class Marks:
+    """The true entries of a mask, ranked by their *place*: 32 · word + bit in the packed mask."""
+
+    def __init__(self, mask: jax.Array) -> None:
+        self._size = mask.size
+        self._words = bits.pack(mask, 1)
+        self._through = jnp.cumsum(_popcount(self._words), dtype=jnp.int32)
+        self.count = self._through[-1]
+
+    def rank_of(self, place: jax.Array) -> jax.Array:
+        """How many marks come before `place`."""
+        word = place // 32
+        return self._through[word] - _popcount(self._words[word] >> (place % 32).astype(jnp.uint32))
+
+    def place_of(self, ranks: jax.Array) -> jax.Array:
+        word = jnp.searchsorted(self._through, ranks, side="right").astype(jnp.int32)
+        word = jnp.minimum(word, self._words.size - 1)
+        marks = self._words[word]
+        from_top = self._through[word] - ranks
+        bit = jnp.zeros_like(word)
+        for width in (16, 8, 4, 2, 1):  # the highest bit with `from_top` marks at or above it
+            higher = bit + width
+            bit = jnp.where(_popcount(marks >> higher.astype(jnp.uint32)) >= from_top, higher, bit)
+        return word * 32 + bit
+
+    def index_at(self, place: jax.Array) -> jax.Array:
+        return place % 32 * self._words.size + place // 32
+
+    def all_places(self) -> jax.Array:
+        """The place of every entry, marked or not."""
+        index = jnp.arange(self._size, dtype=jnp.int32)
+        return index % self._words.size * 32 + index // self._words.size
+
+    def indices(self, ranks: jax.Array) -> jax.Array:
+        """The entries with these ranks, and the mask's size for a rank that there is not."""
+        exists = (ranks >= 0) & (ranks < self.count)
+        return jnp.where(exists, self.index_at(self.place_of(ranks)), self._size)
+
+
+def _popcount(words: jax.Array) -> jax.Array:
+    return lax.population_count(words).astype(jnp.int32)
+
+
+def sampled_magnitude(values: jax.Array, rank: int, key: jax.Array) -> jax.Array:
+    """The `rank`-th largest magnitude among `SAMPLE_SIZE` random entries, or all if no more."""
+    if values.size > SAMPLE_SIZE:
+        values = values[jax.random.bits(key, (SAMPLE_SIZE,), jnp.uint32) % values.size]
+    return lax.top_k(jnp.abs(values), rank)[0].min()
+
+
+def largest(values: jax.Array, k: int, key: jax.Array) -> jax.Array:
+    """The indices of the `k` largest magnitudes, exactly. A zero's may be `values.size`."""
+    size = values.size
+    if size <= SAMPLE_SIZE:
+        return lax.top_k(jnp.abs(values), k)[1]
+    # A sample gives a floor that, within four standard deviations, between k and `room` exceed.
+    rank = _with_margin(k / size * SAMPLE_SIZE)
+    room = math.ceil(_with_margin(rank) / SAMPLE_SIZE * size)
+    if room > size / 2:
+        return _largest_by_bisection(values, k)
+    floor = sampled_magnitude(values, rank, key)
+    marks = Marks(jnp.abs(values) > floor)
+    candidates = marks.indices(jnp.arange(room, dtype=jnp.int32))
+    best = candidates[
+        _largest_by_bisection(values.at[candidates].get(mode="fill", fill_value=0), k)
+    ]
+    misjudged = (marks.count > room) | ((marks.count < k) & (floor > 0))
+    return replace_if(misjudged, lambda: _largest_by_bisection(values, k), best)
+
+
+def replace_if(predicate: jax.Array, compute: Any, otherwise: jax.Array) -> jax.Array:
+    """A `cond` for a rare, costly branch. As a loop, it is still skipped under `vmap`."""
+
+    def once(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros_like(carry[0]), compute()
+
+    start = collectives.vary_with((predicate, otherwise), (predicate, otherwise))
+    return lax.while_loop(lambda carry: carry[0], once, start)[1]
+
+
+def _with_margin(expected: float) -> int:
+    return math.ceil(expected + 4 * math.sqrt(expected) + 3)
+
+
+def _largest_by_bisection(values: jax.Array, k: int) -> jax.Array:
+    # Non-negative floats are ordered like their bit patterns.
+    levels = lax.bitcast_convert_type(jnp.abs(values), jnp.int32)
+
+    def try_bit(i: jax.Array, level: jax.Array) -> jax.Array:
+        higher = level | (jnp.int32(2**30) >> i.astype(jnp.int32))
+        return jnp.where((levels >= higher).sum() >= k, higher, level)
+
+    level = lax.fori_loop(0, 31, try_bit, jnp.zeros_like(levels, shape=()))
+    above, tied, ranks = (
+        Marks(levels > level),
+        Marks(levels == level),
+        jnp.arange(k, dtype=jnp.int32),
+    )
+    return jnp.where(ranks < above.count, above.indices(ranks), tied.indices(ranks - above.count))
