@@ -4,6 +4,7 @@ from jaxdist import codecs
 from jaxdist.algorithms.accumulate import accumulate
 from jaxdist.algorithms.elastic_averaging import elastic_averaging
 from jaxdist.algorithms.gradient_sharing import gradient_sharing
+from jaxdist.algorithms.hogwild import hogwild
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
 from jaxdist.algorithms.local_sgd import diloco, local_sgd
 from jaxdist.algorithms.skip_nonfinite import skip_nonfinite
@@ -11,6 +12,9 @@ from jaxdist.algorithms.synchronous import synchronous
 from jaxdist.inspection import eval_params, metrics
 from jaxdist.lockstep import from_rule
 from jaxdist.rule import Context, Rule
+from jaxdist.sparse.gradients import sparse_value_and_grad
+from jaxdist.sparse.lazy import lazy
+from jaxdist.sparse.rows import RowSparse
 from jaxdist.training.fit import fit
 from jaxdist.training.report import Result, StepRecord
 from jaxdist.workers import Workers
@@ -19,6 +23,7 @@ __all__ = [
     "Context",
     "LocalOptimizerRule",
     "Result",
+    "RowSparse",
     "Rule",
     "StepRecord",
     "Workers",
@@ -30,8 +35,11 @@ __all__ = [
     "fit",
     "from_rule",
     "gradient_sharing",
+    "hogwild",
+    "lazy",
     "local_sgd",
     "metrics",
     "skip_nonfinite",
+    "sparse_value_and_grad",
     "synchronous",
 ]

@@ -13,6 +13,8 @@ from jaxdist.codecs.exchange import AnyCodec
 from jaxdist.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.fragments import Fragments
 from jaxdist.rule import Context, Rule
+from jaxdist.sparse import rows
+from jaxdist.sparse.merging import sum_over
 from jaxdist.state import (
     RuleState,
     Traffic,
@@ -137,6 +139,12 @@ class Lockstep:
         if params is not None:
             trees.check_same_shapes("the gradients", grads, "params", params)
         if self.codec is not None and self.rule.sync_every is None:
+            if tables := rows.sparse_paths(grads):
+                raise ValueError(
+                    f"The gradient of {tables[0]} is a RowSparse, and a codec's residual would cost "
+                    "the whole table on every step. Pass codec=None, so that rows travel as they "
+                    "are, or use the codec with local_sgd or diloco."
+                )
             residual = state.feedback[0].residual
             trees.check_same_shapes("the gradients", grads, "the tree given to init", residual)
         group.check_not_summed(grads, params)
@@ -182,7 +190,7 @@ class Lockstep:
     ) -> tuple[Tree, RuleState]:
         def warm_up() -> tuple[Tree, RuleState]:
             group = Group(self.axes)
-            mean = trees.divide(group.sum(trees.widen(grads)), group.size)
+            mean = trees.divide(sum_over(group, grads), group.size)
             # A noisy optimizer must draw alike on every worker now, and apart afterwards.
             local = _map_keys(lambda key: _first_workers_key(key, group), state.local)
             update, new = step(trees.keep_dtypes(mean, grads), local)
@@ -197,8 +205,10 @@ class Lockstep:
             local = trees.keep_dtypes(local, state.local)
             return trees.keep_dtypes(update, params), state._replace(local=local)
 
-        warming = context.step <= self.rule.warmup_steps
-        return collectives.branch(warming, axes, warm_up, lambda: step(grads, state.local))
+        together, alone = warm_up, lambda: step(grads, state.local)
+        if rows.sparse_paths(grads):  # a mean has more rows than one worker's gradient
+            together, alone = rows.with_equal_rows(together, alone)
+        return collectives.branch(context.step <= self.rule.warmup_steps, axes, together, alone)
 
     def _exchange_if_due(
         self,
@@ -213,7 +223,7 @@ class Lockstep:
         early = False if flush is False else flush & ~due & (context.step > self.rule.warmup_steps)
 
         def exchanged() -> _Part:
-            x, update = params, trees.widen(part.update)
+            x, update = params, trees.widen(rows.densify(part.update, params))
             if early is not False:
                 # An early exchange comes after the step, so that the step's work is in it.
                 taken = jax.tree.map(lambda u: jnp.where(early, u, 0), update)
@@ -223,9 +233,15 @@ class Lockstep:
             update = self.rule.receive(x, update, contribution, center, context)
             if early is not False:
                 update = optax.tree.add(update, taken)
-            return trees.keep_dtypes(new._replace(update=update, center=center), part)
+            new = trees.keep_dtypes(
+                new._replace(update=None, center=center), part._replace(update=None)
+            )
+            return settled(new, trees.keep_dtypes(update, params))
 
-        return collectives.branch(due | early, axes, exchanged, lambda: part)
+        def settled(new: _Part, update: Tree) -> _Part:
+            return new._replace(update=rows.settle(update, params, like=part.update))
+
+        return collectives.branch(due | early, axes, exchanged, lambda: settled(part, part.update))
 
     def _commit(self, part: _Part, params: Tree, context: Context) -> tuple[Tree, Tree, _Part]:
         """Returns this worker's contribution, the center's change, and the new shared state."""
@@ -235,7 +251,7 @@ class Lockstep:
         if contribution is not message:  # else XLA recomputes it from a copy of the old center
             contribution = jax.lax.optimization_barrier(contribution)
         if self.codec is None:
-            total = group.sum(trees.widen(contribution))
+            total = sum_over(group, contribution)
         else:
             key = wire.key_for(context.step, context.worker)
             total, feedback = exchange.total(self.codec, contribution, part.feedback, group, key)

@@ -51,10 +51,12 @@ def subtract(left: Tree, right: Tree) -> Tree:
 
 
 def keep_dtypes(new: Tree, old: Tree) -> Tree:
-    """Casts the leaves of `new` to the dtypes they had in `old`."""
-    return jax.tree.map(
-        lambda x, y: x if is_key(y) else jnp.asarray(x, jnp.result_type(y)), new, old
-    )
+    """Casts the leaves of `new` to the dtypes they had in `old`, also if they have become rows."""
+
+    def cast(was: Any, now: Any) -> Any:
+        return jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x, jnp.result_type(was)), now)
+
+    return jax.tree.map(cast, old, new)
 
 
 def all_finite(tree: Tree) -> jax.Array:

@@ -46,6 +46,12 @@ class Synchronous(Model):
         return x + self.inner(g.mean(0))
 
 
+class Summed(Synchronous):
+    def step(self, x, g):
+        self.exchanges += 1
+        return x + self.inner(g).sum(0)
+
+
 class Elastic(Model):
     def __init__(self, inner, period, beta=0.9):
         self.inner, self.period, self.beta = inner, period, beta

@@ -42,6 +42,7 @@ CASES = {
         jaxdist.gradient_sharing(optax.sgd(0.3, 0.5), codec=codecs.threshold(0.25, density=None)),
         lambda: model.Sharing(model.Sgd(0.3, 0.5), 0.25),
     ),
+    "hogwild": (jaxdist.hogwild(ADAM), lambda: model.Summed(model.Adam(0.1))),
     "accumulate": (
         jaxdist.accumulate(jaxdist.synchronous(ADAM), 3),
         lambda: model.Accumulated(model.Synchronous(model.Adam(0.1)), 3),
@@ -51,7 +52,7 @@ CASES = {
         lambda: model.Skipping(model.Local(model.Adam(0.1), 2, nesterov)),
     ),
 }
-EVERY_STEP = {"synchronous", "gradient_sharing"}
+EVERY_STEP = {"synchronous", "gradient_sharing", "hogwild"}
 
 each_case = pytest.mark.parametrize("case", CASES)
 

@@ -11,6 +11,7 @@ from jaxdist import arguments, collectives, trees
 from jaxdist.algorithms.wrapper import Wrapper
 from jaxdist.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.lockstep import with_flush
+from jaxdist.sparse.rows import sparse_paths
 from jaxdist.state import Tag, check_unstacked, fresh_state, make_tag, same_types
 from jaxdist.trees import Tree
 
@@ -48,6 +49,11 @@ class Accumulate(Wrapper):
     ) -> tuple[Tree, AccumulateState]:
         check_unstacked(state, AccumulateState, "accumulate")
         trees.check_same_shapes("the gradients", updates, "the tree given to init", state.total)
+        if tables := sparse_paths(updates):
+            raise ValueError(
+                f"The gradient of {tables[0]} is a RowSparse, which accumulate could hold only as a "
+                "whole table. Use a larger batch instead, or call to_dense() on it."
+            )
         # Accumulating needs no axis, so an unbound one is left for `tx` to refuse.
         axes = tuple(filter(collectives.is_bound, self.axes_around(state.inner)))
         Group(axes).check_not_summed(updates, params)

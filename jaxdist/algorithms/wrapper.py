@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxdist import collectives, trees
 from jaxdist.collectives import DEFAULT_AXIS
+from jaxdist.sparse import rows
 from jaxdist.state import axes_within, find_states
 from jaxdist.trees import Tree
 
@@ -49,6 +49,7 @@ class Wrapper:
             return trees.keep_dtypes(new, (like, inner_state))
 
         def rest() -> tuple[Tree, Tree]:
-            return jax.tree.map(jnp.zeros_like, like), inner_state
+            shapes = jax.eval_shape(step)[0] if rows.sparse_paths(grads) else like
+            return rows.no_change(shapes, like), inner_state
 
         return collectives.branch(predicate, axes, step, rest)

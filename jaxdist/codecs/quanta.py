@@ -48,20 +48,17 @@ class Threshold(Codec):
 
         # A full message ends at the cursor, and the next starts there, so that no entry starves.
         first, count = marks.rank_of(state.cursor), jnp.minimum(marks.count, room)
-
-        def place(nth: jax.Array) -> jax.Array:
-            rank = first - marks.count + nth
-            return marks.place_of(jnp.where(rank < 0, rank + marks.count, rank))
-
-        full = marks.count > room
-        cursor = jnp.where(full, place(count), state.cursor)
+        wrapped, full = first - marks.count + count, marks.count > room
+        next_rank = jnp.where(wrapped < 0, first + count, wrapped)
+        cursor = jnp.where(full, marks.place_of(next_rank), state.cursor)
         if self._uses_map(size):
             places = marks.all_places()
             fits = (places >= state.cursor) ^ (places >= cursor) ^ (cursor < state.cursor)
             body = bits.pack(jnp.where(reached & (fits | ~full), 1 + (values < 0), 0), 2)
         else:
             slots = jnp.arange(room, dtype=jnp.int32)
-            indices = marks.index_at(place(slots))
+            wrapped = jnp.maximum(wrapped, 0)
+            indices = marks.index_at(marks.places(room, wrapped, first - wrapped))
             body = jnp.where(
                 slots < count, jnp.where(values[indices] < 0, -1, 1) * (indices + 1), 0
             )

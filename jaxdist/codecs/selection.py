@@ -36,9 +36,18 @@ class Marks:
         word = place // 32
         return self._through[word] - _popcount(self._words[word] >> (place % 32).astype(jnp.uint32))
 
-    def place_of(self, ranks: jax.Array) -> jax.Array:
-        word = jnp.searchsorted(self._through, ranks, side="right").astype(jnp.int32)
-        word = jnp.minimum(word, self._words.size - 1)
+    def place_of(self, rank: jax.Array) -> jax.Array:
+        return self._place_in(jnp.searchsorted(self._through, rank, side="right"), rank)
+
+    def places(self, count: int, gap_at: Any = 0, gap: Any = 0) -> jax.Array:
+        """The first `count` marks, leaving out `gap` of them from rank `gap_at` on."""
+        slots = jnp.arange(count, dtype=jnp.int32)
+        ends = jnp.minimum(self._through, jnp.maximum(gap_at, self._through - gap))
+        words_ended = jnp.zeros_like(ends, shape=count).at[ends].add(1, mode="drop")
+        return self._place_in(jnp.cumsum(words_ended), slots + jnp.where(slots < gap_at, 0, gap))
+
+    def _place_in(self, word: jax.Array, ranks: jax.Array) -> jax.Array:
+        word = jnp.minimum(word.astype(jnp.int32), self._words.size - 1)
         marks = self._words[word]
         from_top = self._through[word] - ranks
         bit = jnp.zeros_like(word)
@@ -55,10 +64,11 @@ class Marks:
         index = jnp.arange(self._size, dtype=jnp.int32)
         return index % self._words.size * 32 + index // self._words.size
 
-    def indices(self, ranks: jax.Array) -> jax.Array:
-        """The entries with these ranks, and the mask's size for a rank that there is not."""
-        exists = (ranks >= 0) & (ranks < self.count)
-        return jnp.where(exists, self.index_at(self.place_of(ranks)), self._size)
+    def indices(self, count: int) -> jax.Array:
+        """`count` marked entries, padded with the mask's size if there are fewer."""
+        return jnp.where(
+            jnp.arange(count) < self.count, self.index_at(self.places(count)), self._size
+        )
 
 
 def _popcount(words: jax.Array) -> jax.Array:
@@ -84,7 +94,7 @@ def largest(values: jax.Array, k: int, key: jax.Array) -> jax.Array:
         return _largest_by_bisection(values, k)
     floor = sampled_magnitude(values, rank, key)
     marks = Marks(jnp.abs(values) > floor)
-    candidates = marks.indices(jnp.arange(room, dtype=jnp.int32))
+    candidates = marks.indices(room)
     best = candidates[
         _largest_by_bisection(values.at[candidates].get(mode="fill", fill_value=0), k)
     ]
@@ -120,4 +130,4 @@ def _largest_by_bisection(values: jax.Array, k: int) -> jax.Array:
         Marks(levels == level),
         jnp.arange(k, dtype=jnp.int32),
     )
-    return jnp.where(ranks < above.count, above.indices(ranks), tied.indices(ranks - above.count))
+    return jnp.where(ranks < above.count, above.indices(k), tied.indices(k)[ranks - above.count])

@@ -8,6 +8,7 @@ import optax
 
 from jaxdist import arguments, trees
 from jaxdist.collectives import DEFAULT_AXIS
+from jaxdist.sparse.program import Patterns
 from jaxdist.training import in_lockstep, optimizers
 from jaxdist.training.data import batch_source
 from jaxdist.training.job import Job
@@ -28,6 +29,7 @@ def fit(
     seed: int = 0,
     protocol: str = "synchronous",
     key: jax.Array | None = None,
+    tables: Patterns | None = None,
     callback: Callable[[StepRecord], Any] | None = None,
     progress: bool | None = None,
 ) -> Result:
@@ -49,6 +51,8 @@ def fit(
         seed: Seeds the shuffling of arrays.
         protocol: How workers communicate.
         key: A PRNG key, from which `loss_fn` gets a new one for each worker and step.
+        tables: Paths or globs of embedding tables. They get row gradients, as from
+            `sparse_value_and_grad`, and the optimizer steps on those rows, as with `lazy`.
         callback: Called with a `StepRecord` after each step.
         progress: Whether to show a progress bar. By default, on a terminal and in a notebook.
 
@@ -77,9 +81,11 @@ def fit(
     seed = arguments.whole_number("seed", seed, minimum=0)
     trees.check_parameters(params)
     optimizer = optimizers.distributed(arguments.transformation("optimizer", optimizer), params)
+    if tables is not None:
+        optimizer = optimizers.by_rows(optimizer, params)
     workers = workers if isinstance(workers, Workers) else _spread(workers)
     batches = batch_source(data, workers.size, per_worker_batch_size, seed)
-    job = Job(loss_fn, params, optimizer, batches, steps, key)
+    job = Job(loss_fn, params, optimizer, batches, steps, key, tables)
 
     tolerant = optimizers.skips_nonfinite(optimizer, params)
     with Reporter(steps, progress, callback, tolerant) as reporter:

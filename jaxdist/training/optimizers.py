@@ -1,13 +1,16 @@
 """Seeing what kind of optimizer `fit` was given."""
 
+import copy
 import dataclasses
+from typing import Any
 
 import jax
 import optax
 
 from jaxdist.algorithms.synchronous import synchronous
 from jaxdist.algorithms.wrapper import Wrapper
-from jaxdist.lockstep import driver_of
+from jaxdist.lockstep import Lockstep, driver_of, from_rule
+from jaxdist.sparse.lazy import lazy
 from jaxdist.state import find_states
 from jaxdist.trees import Tree
 
@@ -23,6 +26,20 @@ def distributed(
     if isinstance(wrapper, Wrapper):
         return dataclasses.replace(wrapper, tx=distributed(wrapper.tx, params)).transformation()
     return synchronous(optimizer)
+
+
+def by_rows(
+    optimizer: optax.GradientTransformationExtraArgs, params: Tree
+) -> optax.GradientTransformationExtraArgs:
+    """`optimizer` with its innermost part made `lazy`, where that part can be reached."""
+    driver = driver_of(optimizer)
+    if isinstance(driver, Wrapper):
+        return dataclasses.replace(driver, tx=by_rows(driver.tx, params)).transformation()
+    if isinstance(driver, Lockstep) and hasattr(driver.rule, "inner"):
+        rule: Any = copy.copy(driver.rule)
+        rule.inner = by_rows(rule.inner, params)
+        return from_rule(rule, axis_name=driver.axes, codec=driver.codec)
+    return optimizer if find_states(jax.eval_shape(optimizer.init, params)) else lazy(optimizer)
 
 
 def skips_nonfinite(optimizer: optax.GradientTransformation, params: Tree) -> bool:

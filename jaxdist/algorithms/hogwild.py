@@ -1,0 +1,92 @@
+"""Hogwild: every worker's sparse update lands on the shared model, unaveraged."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist import arguments
+from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
+from jaxdist.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.lockstep import from_rule
+from jaxdist.rule import Context
+from jaxdist.sparse.lazy import lazy
+from jaxdist.sparse.rows import is_deferred
+from jaxdist.trees import Tree
+
+
+class Hogwild(LocalOptimizerRule):
+    # x ← x + Σu
+    name = "hogwild"
+
+    def __init__(
+        self, inner: optax.GradientTransformation, sparse_ratio: float | None, seed: int
+    ) -> None:
+        super().__init__(lazy(inner))
+        self.seed = arguments.whole_number("seed", seed, minimum=0)
+        self.sparse_ratio = sparse_ratio
+        if sparse_ratio is not None:
+            arguments.number_between("sparse_ratio", sparse_ratio, 0, 1, closed="]")
+
+    def key(self, context: Context) -> jax.Array:
+        return jax.random.fold_in(
+            jax.random.fold_in(jax.random.key(self.seed), context.worker), context.step
+        )
+
+    def entries(self, size: int, key: jax.Array) -> jax.Array:
+        """floor(ratio · size) distinct entries: one from each stretch of a randomly turned ring."""
+        if self.sparse_ratio is None or not size:
+            return jnp.arange(size)
+        count = max(1, math.floor(round(self.sparse_ratio * size, 6)))
+        (length, longer), stretch = divmod(size, count), jnp.arange(count)
+        within, turn = jax.random.split(key)
+        offsets = jax.random.randint(within, (count,), 0, length + (stretch < longer))
+        picks = stretch * length + jnp.minimum(stretch, longer) + offsets
+        return (picks - jax.random.randint(turn, (), 0, size)) % size
+
+    def send(self, params: Tree, update: Tree, anchor: Tree, context: Context) -> Tree:
+        if self.sparse_ratio is None:
+            return update
+
+        def thinned(leaf: Any, key: jax.Array) -> Any:
+            if is_deferred(leaf):
+                return leaf
+            chosen = jnp.zeros(jnp.size(leaf), bool).at[self.entries(jnp.size(leaf), key)].set(True)
+            return jnp.where(chosen.reshape(jnp.shape(leaf)), leaf, 0)
+
+        leaves, structure = jax.tree.flatten(update, is_leaf=is_deferred)
+        keys = jax.random.split(self.key(context), len(leaves))
+        return jax.tree.unflatten(structure, map(thinned, leaves, keys))
+
+    def commit(
+        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+    ) -> tuple[Tree, Tree]:
+        return total, shared
+
+
+def hogwild(
+    inner: optax.GradientTransformation,
+    *,
+    sparse_ratio: float | None = None,
+    seed: int = 0,
+    axis_name: AxisName = DEFAULT_AXIS,
+) -> optax.GradientTransformationExtraArgs:
+    """Has each worker run `lazy(inner)` on its own gradient, and all apply the sum of the updates.
+
+    This is the repeatable form of Hogwild (Niu, Recht, Ré and Wright, 2011); under `fit`'s
+    asynchronous protocol it runs without locks. Tables with `RowSparse` gradients travel as rows.
+
+    Args:
+        inner: An optax optimizer that `lazy` accepts.
+        sparse_ratio: Updates a dense leaf of n entries at only floor(ratio · n) random ones, one at
+            least, drawn anew for each worker and step and not rescaled. This thins conflicts, not
+            traffic: the leaf travels whole.
+        seed: Seeds those draws.
+        axis_name: The mapped axis or axes that workers lie along, or None for one worker.
+
+    Returns:
+        The distributed optimizer.
+    """
+    return from_rule(Hogwild(inner, sparse_ratio, seed), axis_name=axis_name)

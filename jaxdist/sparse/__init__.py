@@ -1,0 +1,1 @@
+"""Gradients and updates that touch only some rows of a table."""

@@ -1,0 +1,74 @@
+"""Row gradients of unmodified models."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdist.sparse.program import Patterns, Program, dense_use_error, find_tables
+from jaxdist.sparse.rows import RowSparse, after, at_rows
+from jaxdist.trees import Tree
+
+
+def sparse_value_and_grad(
+    fn: Callable[..., Any], *, tables: Patterns, has_aux: bool = False
+) -> Callable[..., tuple[Any, Tree]]:
+    """`jax.value_and_grad`, with the gradients of embedding tables as `RowSparse`.
+
+    Args:
+        fn: A function of the parameters, and of any other arguments, that returns a scalar. It may
+            index a table, `jnp.take` from it or use an embedding layer, also under `vmap`, `jit`
+            and `remat`.
+        tables: The tables' paths in the parameters, joined by "/", or globs over them.
+        has_aux: Whether `fn` returns a pair of the scalar and a tree of arrays.
+
+    Returns:
+        A function of the same arguments that returns the value and the gradients. It raises
+        `ValueError` if a table's gradient is dense.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxdist
+        >>> loss = lambda params, ids: params["table"][ids].sum()
+        >>> grad = jaxdist.sparse_value_and_grad(loss, tables="table")
+        >>> _, grads = grad({"table": jnp.ones((1000, 8))}, jnp.array([3, -1]))
+        >>> grads["table"].indices.tolist(), grads["table"].rows.shape
+        ([3, 999], (2, 8))
+    """
+
+    @functools.wraps(fn)
+    def value_and_grad(params: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        names, leaves = find_tables(params, tables), jax.tree.leaves(params)
+        program = Program(lambda params: fn(params, *args, **kwargs), params, names)
+
+        def read(place: int, indices: jax.Array) -> jax.Array:
+            return at_rows(jnp.asarray(leaves[place]), indices).get()
+
+        def on_rows(inputs: list[Any]) -> Any:
+            def whole(place: int, user: str) -> jax.Array:
+                return _without_gradient(names[place], user, leaves[place], inputs[place])
+
+            return program(inputs, whole)
+
+        indices = program.indices(leaves, read, lambda place, _: leaves[place])
+        inputs = [read(i, indices[i]) if i in names else leaf for i, leaf in enumerate(leaves)]
+        value, grads = jax.value_and_grad(on_rows, has_aux=has_aux)(inputs)
+        for i in names:
+            grads[i] = RowSparse(after(indices[i], (inputs[i], value)), grads[i], len(leaves[i]))
+        return value, jax.tree.unflatten(jax.tree.structure(params), grads)
+
+    return value_and_grad
+
+
+def _without_gradient(name: str, user: str, table: jax.Array, rows: jax.Array) -> jax.Array:
+    """`table`, which raises if a gradient reaches it. `rows` makes autodiff look."""
+
+    def backward(_: None, cotangent: Any) -> tuple[None, None]:
+        if not isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+            raise dense_use_error(name, user)
+        return None, None
+
+    guarded = jax.custom_vjp(lambda table, _: table)
+    guarded.defvjp(lambda table, _: (table.value, None), backward, symbolic_zeros=True)
+    return guarded(table, rows)

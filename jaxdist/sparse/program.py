@@ -1,0 +1,167 @@
+"""A traced function, rerun with rows in place of its tables.
+
+It runs twice: once to find the indices of every lookup, which XLA prunes to just that, and once on
+the rows that they name. So each table is read by one gather, and is no input to autodiff.
+"""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from jaxdist import trees
+from jaxdist.sparse.lookups import Lookup, as_lookup
+from jaxdist.trees import Tree
+
+Patterns: TypeAlias = str | Sequence[str]
+
+_CALLS = {"jit", "pjit", "closed_call", "core_call"}
+_REMATS = {"remat2", "checkpoint"}
+_ENTRYWISE = {"convert_element_type", "copy", "name", "pvary", "reduce_precision"}
+_UNKNOWN = object()
+
+
+def find_tables(params: Tree, patterns: Patterns) -> dict[int, str]:
+    """The places, among the leaves of `params`, of those that `patterns` match, with their paths."""
+    given = [patterns] if isinstance(patterns, str) else patterns
+    if not (isinstance(given, Sequence) and given and all(isinstance(p, str) for p in given)):
+        raise TypeError(f"tables must be a path or glob, or a list of them, but got {patterns!r}.")
+    leaves = jax.tree.leaves_with_path(params)
+    paths = {i: "/".join(trees.plain_path(p)) for i, (p, x) in enumerate(leaves) if np.ndim(x)}
+    found: dict[int, str] = {}
+    for pattern in given:
+        hits = {i: p for i, p in paths.items() if p == pattern or fnmatch.fnmatchcase(p, pattern)}
+        if not hits:
+            raise ValueError(
+                f"The pattern {pattern!r} in tables matches no parameter that has rows. Use one of "
+                f"these paths, or a glob over them: {list(paths.values())[:40]}."
+            )
+        found.update(hits)
+    return dict(sorted(found.items()))
+
+
+class _Table(NamedTuple):
+    """A table, and the entry-wise equations that it has been through."""
+
+    place: int
+    through: tuple[JaxprEqn, ...] = ()
+
+    def convert(self, values: jax.Array) -> jax.Array:
+        for eqn in self.through:
+            values = eqn.primitive.bind(values, **eqn.params)
+        return values
+
+
+# Given a table's place and what wants it whole, returns it or raises.
+Whole: TypeAlias = Callable[[int, str], jax.Array]
+
+
+class Program:
+    """`fn(params)`, traced. The tables in `params` may be abstract."""
+
+    def __init__(self, fn: Callable[[Tree], Tree], params: Tree, tables: dict[int, str]) -> None:
+        self.tables = tables
+        self._traced, self._outputs = jax.make_jaxpr(fn, return_shape=True)(params)
+
+    def indices(
+        self, leaves: Sequence[Any], read: Callable[[int, jax.Array], jax.Array], whole: Whole
+    ) -> dict[int, jax.Array]:
+        """The rows that each table's lookups take, end to end."""
+        found = {place: [jnp.zeros(0, jnp.int32)] for place in self.tables}
+
+        def fetch(place: int, lookup: Lookup) -> jax.Array:
+            found[place].append(lookup.indices)
+            return read(place, lookup.indices)
+
+        self._run(leaves, _Interpreter(self.tables, fetch, whole, rehearsal=True))
+        return {place: jnp.concatenate(parts) for place, parts in found.items()}
+
+    def __call__(self, leaves: Sequence[Any], whole: Whole) -> Tree:
+        """The function's result, given the rows of `indices` as the tables' leaves."""
+        used = dict.fromkeys(self.tables, 0)
+
+        def fetch(place: int, lookup: Lookup) -> jax.Array:
+            used[place] += lookup.indices.size
+            return leaves[place][used[place] - lookup.indices.size : used[place]]
+
+        results = self._run(leaves, _Interpreter(self.tables, fetch, whole, rehearsal=False))
+        return jax.tree.unflatten(jax.tree.structure(self._outputs), results)
+
+    def _run(self, leaves: Sequence[Any], interpreter: "_Interpreter") -> list[Any]:
+        inputs = [_Table(i) if i in self.tables else leaf for i, leaf in enumerate(leaves)]
+        return interpreter.arrays(interpreter.run(self._traced, inputs), "the function's result")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Interpreter:
+    names: dict[int, str]
+    fetch: Callable[[int, Lookup], jax.Array]
+    whole: Whole
+    rehearsal: bool
+
+    def run(self, program: Jaxpr | ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr: Any = getattr(program, "jaxpr", program)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        values.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+
+        def read(variables: Sequence[Any]) -> list[Any]:
+            return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+
+        for eqn in jaxpr.eqns:
+            with eqn.ctx.manager:
+                values.update(zip(eqn.outvars, self._apply(eqn, read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def arrays(self, values: Sequence[Any], user: str) -> list[Any]:
+        return [
+            x.convert(self.whole(x.place, user)) if isinstance(x, _Table) else x for x in values
+        ]
+
+    def _apply(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        tables = [x for x in inputs if isinstance(x, _Table)]
+        unknown = any(x is _UNKNOWN for x in inputs)
+        # Prints and writes must happen once. Naming a mapped axis is no such effect.
+        acts = self.rehearsal and any(type(e).__name__ != "NamedAxisEffect" for e in eqn.effects)
+
+        if name in _CALLS | _REMATS and (tables or acts or unknown):
+            body = params.get("jaxpr") or params["call_jaxpr"]
+            if name in _CALLS or self.rehearsal:
+                return self.run(body, inputs)
+            return self._rematerialised(eqn, body, inputs)
+        if tables and name in _ENTRYWISE:
+            return [tables[0]._replace(through=(*tables[0].through, eqn))]
+        if tables and tables[0] is inputs[0] and name in ("gather", "dynamic_slice") and unknown:
+            raise ValueError(
+                f"The indices into table {self.names[tables[0].place]!r} come from a Ref or a "
+                "callback, which cannot be followed. Compute them first, and pass them in."
+            )
+        if acts or unknown:
+            return [_UNKNOWN] * len(eqn.outvars)
+        if len(tables) == 1 and tables[0] is inputs[0] and (lookup := as_lookup(eqn, inputs[1:])):
+            return [lookup.finish(tables[0].convert(self.fetch(tables[0].place, lookup)))]
+        result = eqn.primitive.bind(
+            *self.arrays(inputs, name), **eqn.primitive.get_bind_params(params)
+        )
+        return result if eqn.primitive.multiple_results else [result]
+
+    def _rematerialised(self, eqn: JaxprEqn, body: Jaxpr, inputs: list[Any]) -> list[Any]:
+        def block() -> list[Any]:
+            return self.arrays(self.run(body, inputs), "a checkpointed function's result")
+
+        prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
+        return jax.checkpoint(block, prevent_cse=prevent_cse, policy=eqn.params["policy"])()
+
+
+def dense_use_error(table: str, user: str) -> ValueError:
+    return ValueError(
+        f"Table {table!r} is used whole, by {user}, so its gradient is dense or cannot be followed. "
+        "Tied output weights and penalties on the whole table do this, as does passing it into a "
+        "scan, a cond or a custom derivative. Look the rows up first and use those, or leave it "
+        "out of tables."
+    )

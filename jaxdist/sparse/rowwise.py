@@ -1,0 +1,165 @@
+"""Deciding, from its traced program, whether an optimizer can step on some rows alone.
+
+It can if a row's result depends on other rows only through sums to which a row with no gradient
+adds nothing. Reading the program, instead of trying it, sees through a warm-up.
+"""
+
+import enum
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from jaxdist import trees
+from jaxdist.sparse.rows import is_deferred
+from jaxdist.trees import Tree
+
+
+class _Untouched(enum.IntEnum):
+    """What a value holds in the rows that have no gradient."""
+
+    ZERO = 0
+    SAME = 1
+    OWN = 2
+
+
+_KEEP_ZERO = {
+    *("abs", "add", "add_any", "broadcast_in_dim", "conj", "convert_element_type", "copy", "imag"),
+    *("integer_pow", "neg", "pvary", "real", "reduce_max", "reduce_sum", "reshape", "sign"),
+    *("sqrt", "square", "squeeze", "stop_gradient", "sub", "tanh", "transpose"),
+}
+_IDEMPOTENT = {"reduce_and", "reduce_max", "reduce_min", "reduce_or"}
+_MIXING = ("cum", "sort", "rev", "gather", "scatter", "fft", "conv_", "reduce_window", "qr", "svd")
+_MIXING += ("while", "scan", "geqrf", "psum", "all_", "pmax", "pmin", "ppermute")
+_WINDOWED = (optax.MultiStepsState, optax.ApplyEvery, optax.contrib.ScheduleFreeState)
+
+
+class _Refusal(Exception):
+    pass
+
+
+def row_state(
+    inner: optax.GradientTransformationExtraArgs, grads: Tree, params: Tree, extra: dict[str, Any]
+) -> list[int | None]:
+    """For each leaf of `inner`'s state, the place of the table whose rows it follows, or None."""
+    leaves = jax.tree.leaves(grads, is_leaf=is_deferred)
+    tables = [i for i, leaf in enumerate(leaves) if is_deferred(leaf)]
+    # Each table gets a prime length that no other axis shares, which marks its rows in any shape.
+    axes = math.prod({length for leaf in leaves for length in np.shape(leaf) if length})
+    primes = (n for n in itertools.count(10_007) if axes % n and all(n % d for d in range(2, 200)))
+    try:
+        first, second = (
+            _Trace(inner, grads, params, extra, dict(zip(tables, primes, strict=False)))
+            for _ in range(2)
+        )
+        if first.constants != second.constants or first.state != second.state:
+            raise _Refusal("its step or its state depends on the number of rows")
+    except _Refusal as refusal:
+        names = [
+            trees.spell(p) for p, x in trees.by_path(grads, is_deferred).items() if is_deferred(x)
+        ]
+        raise ValueError(
+            f"The optimizer inside lazy cannot step by rows on table {', '.join(names)}: {refusal}. "
+            "LAMB, LARS and Adafactor are of this kind. Give the table an entry-wise optimizer, "
+            "such as Adam or Adagrad, with lazy(optax.partition(...)), or use dense gradients."
+        ) from None
+    return [place for place, _ in first.state]
+
+
+class _Trace:
+    def __init__(
+        self, inner: Any, grads: Tree, params: Tree, extra: dict[str, Any], lengths: dict[int, int]
+    ) -> None:
+        self._lengths, self.constants = lengths, []
+        self.constants: list[str]
+
+        def resized(tree: Tree) -> Tree:
+            leaves, structure = jax.tree.flatten(tree, is_leaf=is_deferred)
+            shapes = [
+                (lengths[i], *x.shape[1:]) if i in lengths else np.shape(x)
+                for i, x in enumerate(leaves)
+            ]
+            dtypes = map(trees.dtype_of, leaves)
+            return jax.tree.unflatten(structure, map(jax.ShapeDtypeStruct, shapes, dtypes))
+
+        grads, params = resized(grads), resized(params)
+        state = jax.eval_shape(inner.init, grads if params is None else params)
+        for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _WINDOWED)):
+            if isinstance(node, _WINDOWED):
+                raise _Refusal(f"its {type(node).__name__} needs every row on every step")
+        self.state = [self._layout(leaf.shape) for leaf in jax.tree.leaves(state)]
+        traced = jax.make_jaxpr(lambda *args: inner.update(*args, **extra))(grads, state, params)
+        count = len(jax.tree.leaves(grads))
+        kinds = [
+            _Untouched.SAME
+            if not self._has_rows(v)
+            else _Untouched.ZERO
+            if i < count
+            else _Untouched.OWN
+            for i, v in enumerate(traced.jaxpr.invars)
+        ]
+        self._follow(traced.jaxpr, kinds)
+
+    def _layout(self, shape: tuple[int, ...]) -> tuple[int | None, tuple[int, ...]]:
+        for place, length in self._lengths.items():
+            if shape[:1] == (length,):
+                return place, shape[1:]
+        return None, shape
+
+    def _has_rows(self, variable: Any, times: int = 1) -> bool:
+        size = math.prod(getattr(variable.aval, "shape", ()))
+        return size > 0 and any(size % length**times == 0 for length in self._lengths.values())
+
+    def _follow(self, jaxpr: Any, inputs: Sequence[_Untouched]) -> list[_Untouched]:
+        kinds = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def kind(variable: Any) -> _Untouched:
+            if not isinstance(variable, Literal):
+                return kinds.get(variable, _Untouched.SAME)
+            self.constants.append(repr(np.asarray(variable.val).tolist()))
+            return _Untouched.SAME if np.any(variable.val) else _Untouched.ZERO
+
+        for eqn in jaxpr.eqns:
+            kinds.update(
+                zip(eqn.outvars, self._outputs(eqn, [*map(kind, eqn.invars)]), strict=True)
+            )
+        return [*map(kind, jaxpr.outvars)]
+
+    def _outputs(self, eqn: JaxprEqn, kinds: list[_Untouched]) -> list[_Untouched]:
+        name, takes_rows = eqn.primitive.name, any(map(self._has_rows, eqn.invars))
+        mixes = name.startswith(_MIXING)
+        if takes_rows and (mixes or any(self._has_rows(out, 2) for out in eqn.outvars)):
+            raise _Refusal(f"it mixes the rows, in {name}")
+        if (bodies := list(jaxprs_in_params(eqn.params))) and not mixes:
+            results = [
+                self._follow(body, kinds[len(kinds) - len(body.invars) :]) for body in bodies
+            ]
+            return [max(branches) for branches in zip(*results, strict=True)]
+
+        kind, gives_rows = _entrywise(name, kinds), any(map(self._has_rows, eqn.outvars))
+        if takes_rows and not gives_rows:
+            adds_nothing = name in ("reduce_sum", "dot_general") and kind == _Untouched.ZERO
+            if not (adds_nothing or (name in _IDEMPOTENT and kind != _Untouched.OWN)):
+                raise _Refusal(f"it takes a {name} over all rows, those without a gradient too")
+            kind = _Untouched.SAME
+        elif gives_rows and not takes_rows and name != "broadcast_in_dim":
+            kind = _Untouched.OWN  # noise, or an iota
+        return [kind] * len(eqn.outvars)
+
+
+def _entrywise(name: str, kinds: list[_Untouched]) -> _Untouched:
+    zero = [kind == _Untouched.ZERO for kind in kinds]
+    clips = name in ("max", "min", "clamp") and _Untouched.OWN not in kinds
+    if (
+        (any(zero) and (clips or name in ("mul", "dot_general")))
+        or (name in ("div", "pow") and zero[0])
+        or (name == "select_n" and all(zero[1:]))
+        or (name in _KEEP_ZERO and all(zero))
+    ):
+        return _Untouched.ZERO
+    return max([_Untouched.SAME, *kinds])
