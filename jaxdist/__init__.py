@@ -1,7 +1,8 @@
 """Make any optax optimizer distributed."""
 
-from jaxdist import codecs
+from jaxdist import checkpoint, codecs, host, staleness
 from jaxdist.algorithms.accumulate import accumulate
+from jaxdist.algorithms.delayed import delayed
 from jaxdist.algorithms.elastic_averaging import elastic_averaging
 from jaxdist.algorithms.gradient_sharing import gradient_sharing
 from jaxdist.algorithms.hogwild import hogwild
@@ -15,20 +16,26 @@ from jaxdist.rule import Context, Rule
 from jaxdist.sparse.gradients import sparse_value_and_grad
 from jaxdist.sparse.lazy import lazy
 from jaxdist.sparse.rows import RowSparse
+from jaxdist.staleness import StalenessPolicy
 from jaxdist.training.fit import fit
+from jaxdist.training.protocol import CommunicationProtocol
 from jaxdist.training.report import Result, StepRecord
 from jaxdist.workers import Workers
 
 __all__ = [
+    "CommunicationProtocol",
     "Context",
     "LocalOptimizerRule",
     "Result",
     "RowSparse",
     "Rule",
+    "StalenessPolicy",
     "StepRecord",
     "Workers",
     "accumulate",
+    "checkpoint",
     "codecs",
+    "delayed",
     "diloco",
     "elastic_averaging",
     "eval_params",
@@ -36,10 +43,12 @@ __all__ = [
     "from_rule",
     "gradient_sharing",
     "hogwild",
+    "host",
     "lazy",
     "local_sgd",
     "metrics",
     "skip_nonfinite",
     "sparse_value_and_grad",
+    "staleness",
     "synchronous",
 ]

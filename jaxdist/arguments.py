@@ -2,9 +2,12 @@
 
 import math
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import optax
+
+_T = TypeVar("_T")
 
 
 def whole_number(name: str, value: Any, *, minimum: int = 1) -> int:
@@ -29,6 +32,20 @@ def number_between(
     if not (low < number < high or (number, left) == (low, "[") or (number, right) == (high, "]")):
         raise ValueError(message)
     return number
+
+
+def instance(name: str, value: Any, kind: type[_T]) -> _T:
+    """Returns `value`, if it is a `kind`."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, but got {value!r}.")
+    return value
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    """Returns `value`, if it is among `choices`."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
+    return value
 
 
 def transformation(name: str, value: Any) -> optax.GradientTransformationExtraArgs:

@@ -40,9 +40,8 @@ def eval_params(opt_state: Tree, params: Tree) -> Tree:
                 f"which does not fit opt_state with its worker axes {workers}. Pass the "
                 "parameters that go with this state, stacked in the same way."
             )
-    return _consensus(
-        trees.map_with_path(lambda path, x: centers.get(path, x), params), params, stacked
-    )
+    model = trees.map_with_path(lambda path, x: centers.get(path, x), params)
+    return processes.local_copy(_consensus(model, params, stacked))
 
 
 @jax.jit(static_argnums=2)

@@ -139,12 +139,7 @@ class Lockstep:
         if params is not None:
             trees.check_same_shapes("the gradients", grads, "params", params)
         if self.codec is not None and self.rule.sync_every is None:
-            if tables := rows.sparse_paths(grads):
-                raise ValueError(
-                    f"The gradient of {tables[0]} is a RowSparse, and a codec's residual would cost "
-                    "the whole table on every step. Pass codec=None, so that rows travel as they "
-                    "are, or use the codec with local_sgd or diloco."
-                )
+            rows.refuse_codec(grads)
             residual = state.feedback[0].residual
             trees.check_same_shapes("the gradients", grads, "the tree given to init", residual)
         group.check_not_summed(grads, params)
@@ -192,10 +187,10 @@ class Lockstep:
             group = Group(self.axes)
             mean = trees.divide(sum_over(group, grads), group.size)
             # A noisy optimizer must draw alike on every worker now, and apart afterwards.
-            local = _map_keys(lambda key: _first_workers_key(key, group), state.local)
+            local = trees.map_keys(lambda key: _first_workers_key(key, group), state.local)
             update, new = step(trees.keep_dtypes(mean, grads), local)
             return update, new._replace(
-                local=_map_keys(lambda key: trees.fold_in(key, context.worker), new.local),
+                local=trees.map_keys(lambda key: trees.fold_in(key, context.worker), new.local),
                 center=trees.widen(optax.apply_updates(params, update)),
                 traffic=state.traffic.after_exchange(group.sent, group.received),
             )
@@ -222,8 +217,12 @@ class Lockstep:
         due = self.rule.due(context.step, fragment)
         early = False if flush is False else flush & ~due & (context.step > self.rule.warmup_steps)
 
+        # Tables take their step first, in place, so that the idle branch has nothing to do.
+        idle = part._replace(update=rows.settle(part.update, params, like=part.update))
+
         def exchanged() -> _Part:
-            x, update = params, trees.widen(rows.densify(part.update, params))
+            start, update = rows.unsettle(idle.update, part.update, params)
+            x, update = start, trees.widen(update)
             if early is not False:
                 # An early exchange comes after the step, so that the step's work is in it.
                 taken = jax.tree.map(lambda u: jnp.where(early, u, 0), update)
@@ -233,15 +232,10 @@ class Lockstep:
             update = self.rule.receive(x, update, contribution, center, context)
             if early is not False:
                 update = optax.tree.add(update, taken)
-            new = trees.keep_dtypes(
-                new._replace(update=None, center=center), part._replace(update=None)
-            )
-            return settled(new, trees.keep_dtypes(update, params))
+            update = rows.settle(update, start, like=part.update)
+            return trees.keep_dtypes(new._replace(update=update, center=center), idle)
 
-        def settled(new: _Part, update: Tree) -> _Part:
-            return new._replace(update=rows.settle(update, params, like=part.update))
-
-        return collectives.branch(due | early, axes, exchanged, lambda: settled(part, part.update))
+        return collectives.branch(due | early, axes, exchanged, lambda: idle)
 
     def _commit(self, part: _Part, params: Tree, context: Context) -> tuple[Tree, Tree, _Part]:
         """Returns this worker's contribution, the center's change, and the new shared state."""
@@ -259,10 +253,6 @@ class Lockstep:
         change, shared = self.rule.commit(part.shared, part.center, total, group.size, context)
         traffic = part.traffic.after_exchange(group.sent, group.received)
         return contribution, change, part._replace(shared=shared, traffic=traffic)
-
-
-def _map_keys(fn: Any, tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: fn(leaf) if trees.is_key(leaf) else leaf, tree)
 
 
 def _first_workers_key(key: jax.Array, group: Group) -> jax.Array:

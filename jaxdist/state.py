@@ -23,6 +23,14 @@ def make_tag(method: str, axes: tuple[str, ...]) -> Tag:
     return {f"{_TAG_PREFIX}{method}:{','.join(axes)}": jnp.array(FORMAT_VERSION, jnp.int32)}
 
 
+def check_version(what: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{what} has format version {version}, but this jaxdist reads only up to "
+            f"{FORMAT_VERSION}. Upgrade jaxdist."
+        )
+
+
 class Traffic(NamedTuple):
     """Running totals, each a (low, high) pair of uint32."""
 

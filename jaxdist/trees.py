@@ -29,6 +29,10 @@ def map_floats(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     return jax.tree.map(lambda x, *others: fn(x, *others) if is_float(x) else x, tree, *rest)
 
 
+def map_keys(fn: Callable[[jax.Array], jax.Array], tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: fn(leaf) if is_key(leaf) else leaf, tree)
+
+
 def widen(tree: Tree) -> Tree:
     """Raises floats to float32 at least, so that sums neither overflow nor stall."""
     return map_floats(lambda x: jnp.asarray(x, jnp.promote_types(jnp.result_type(x), "f4")), tree)

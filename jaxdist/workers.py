@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdist import arguments, collectives, trees
+from jaxdist import arguments, collectives, processes, trees
 from jaxdist.collectives import DEFAULT_AXIS
 from jaxdist.model_specs import model_specs
 from jaxdist.state import find_states
@@ -38,6 +38,8 @@ class Workers:
         axis_name: The name to give to your own collectives. It is a pair of names when workers
             outnumber devices. jaxdist's default `axis_name` works in every layout.
         mesh: The mesh in use, with Auto axes.
+        local: The numbers of the workers that this process feeds: all, without `jax.distributed`.
+        devices: Each worker's device, or the first of those that its model is sharded over.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxdist
@@ -57,7 +59,7 @@ class Workers:
         n = None if n is None else arguments.whole_number("the number of workers", n)
         given = collectives.axis_names(mesh_axis)
         if mesh is None and len(given) == 1:
-            mesh = Mesh(np.array(jax.devices()[:n]), given)
+            mesh = Mesh(_first_devices(n), given)
         if mesh is None or not given or not set(given) <= set(mesh.axis_names):
             raise ValueError(
                 f"mesh_axis={mesh_axis!r} must name axes of the mesh, which has "
@@ -87,11 +89,17 @@ class Workers:
             self._aliases[DEFAULT_AXIS] = real
         self._model_axes = tuple(name for name in names if name not in self._mesh_axes)
 
+        axes = [mesh.axis_names.index(axis) for axis in given]
+        homes = np.moveaxis(mesh.devices, axes, range(len(axes))).reshape(slots, -1)
+        homes = homes.repeat(self._per_device, axis=0)
+        self.devices = list(homes[:, 0])
+        self.local = [i for i, home in enumerate(homes) if set(home) & set(mesh.local_devices)]
+
     def __repr__(self) -> str:
         return f"Workers({self.size}, mesh={dict(self.mesh.shape)})"
 
     def replicate(self, tree: Tree, *, specs: Tree | None = None) -> Tree:
-        """Returns a stacked copy of `tree`, one for each worker.
+        """Returns a stacked copy of `tree`, one for each worker, from process 0's values.
 
         Each worker gets its own typed PRNG keys (`jax.random.key`), except in optimizer state that
         workers must agree on. Raw uint32 keys cannot be told from data and are copied.
@@ -116,28 +124,39 @@ class Workers:
         def stack_all(tree: Tree) -> Tree:
             return trees.map_with_path(stack, trees.keep_dtypes(tree, tree))
 
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), layout)
+        if self.mesh.is_multi_process:
+            tree = jax.tree.map(processes.put_everywhere, processes.from_first(tree), shardings)
         with jax.set_mesh(self.mesh):
-            tree = jax.device_put(tree, jax.tree.map(lambda s: NamedSharding(self.mesh, s), layout))
+            tree = jax.device_put(tree, shardings)
             return jax.jit(stack_all, out_shardings=jax.tree.map(self._stacked, layout))(tree)
 
     def shard(self, batch: Tree) -> Tree:
-        """Splits each array's first axis between the workers: [p * b, ...] becomes [p, b, ...]."""
+        """Splits each array's first axis between the workers: [p * b, ...] becomes [p, b, ...].
+
+        Under `jax.distributed`, each process passes the examples of its own `local` workers.
+        """
         _check_arrays("shard", batch)
+        count = len(self.local)
 
         def split(path: Path, leaf: Any) -> Any:
             shape = np.shape(leaf)
-            if not shape or shape[0] % self.size:
+            if not shape or shape[0] % count:
                 raise ValueError(
                     f"Batch leaf {trees.spell(path)} has shape {shape}, which does not divide "
-                    f"between {self.size} workers. Make its first axis a multiple of {self.size}, "
+                    f"between {count} workers. Make its first axis a multiple of {count}, "
                     "by dropping or padding the last batch; use replicate for a shared value."
                 )
-            return leaf.reshape(self.size, shape[0] // self.size, *shape[1:])
+            return leaf.reshape(count, shape[0] // count, *shape[1:])
 
         return self.place(trees.map_with_path(split, batch))
 
     def place(self, stacked: Tree) -> Tree:
-        """Puts arrays that already have a worker axis on the workers' devices."""
+        """Puts arrays that already have an axis of the `local` workers on their devices."""
+        if self.mesh.is_multi_process:
+            return jax.make_array_from_process_local_data(
+                self._stacked(P()), jax.device_get(stacked)
+            )
         return jax.device_put(stacked, self._stacked(P()))
 
     def map(self, step: Callable[..., Tree], *, donate: bool = True) -> Callable[..., Tree]:
@@ -205,7 +224,7 @@ class Workers:
         """Drops the worker axis: the mean of floats, and worker 0's value of anything else."""
         self._check_stacked(tree)
         with jax.set_mesh(self.mesh):
-            return _consensus(tree)
+            return processes.local_copy(_consensus(tree))
 
     def _stacked(self, spec: P) -> NamedSharding:
         return NamedSharding(self.mesh, P(self._mesh_axes, *spec))
@@ -224,6 +243,32 @@ class Workers:
                     f"{self.size} workers. Pass state through workers.replicate, and batches "
                     "through workers.shard."
                 )
+
+
+def spread(count: int | None) -> Workers:
+    """`count` workers on as many devices as share them evenly."""
+    if count is None:
+        return Workers()
+    count, hosts = arguments.whole_number("workers", count), jax.process_count()
+    even = [n for n in range(hosts, jax.device_count() + 1, hosts) if count % n == 0]
+    return Workers(count, mesh=Mesh(_first_devices(max(even, default=count)), (DEFAULT_AXIS,)))
+
+
+def _first_devices(count: int | None) -> np.ndarray:
+    """Up to `count` devices, the same number from each process."""
+    hosts = jax.process_count()
+    if count is not None and count % hosts:
+        raise ValueError(
+            f"{count} workers do not divide between {hosts} processes. Pass a multiple."
+        )
+    each = count and count // hosts
+    return np.array(
+        [
+            d
+            for host in range(hosts)
+            for d in [d for d in jax.devices() if d.process_index == host][:each]
+        ]
+    )
 
 
 def _fenced(tree: Tree) -> Tree:

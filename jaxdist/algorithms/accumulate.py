@@ -51,8 +51,8 @@ class Accumulate(Wrapper):
         trees.check_same_shapes("the gradients", updates, "the tree given to init", state.total)
         if tables := sparse_paths(updates):
             raise ValueError(
-                f"The gradient of {tables[0]} is a RowSparse, which accumulate could hold only as a "
-                "whole table. Use a larger batch instead, or call to_dense() on it."
+                f"The gradient of {tables[0]} is a RowSparse, which accumulate could hold only as "
+                "a whole table. Use a larger batch instead, or call to_dense() on it."
             )
         # Accumulating needs no axis, so an unbound one is left for `tx` to refuse.
         axes = tuple(filter(collectives.is_bound, self.axes_around(state.inner)))

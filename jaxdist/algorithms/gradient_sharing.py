@@ -4,7 +4,7 @@ from typing import Any
 
 import optax
 
-from jaxdist import trees
+from jaxdist import arguments, trees
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
 from jaxdist.codecs import threshold
 from jaxdist.codecs.exchange import AnyCodec
@@ -14,17 +14,20 @@ from jaxdist.rule import Context
 from jaxdist.trees import Tree
 
 DEFAULT_CODEC = threshold()
+SUMMING = "gradient_sharing_sum"
 
 
 class GradientSharing(LocalOptimizerRule):
     # x ← x + Σu / p, or x + Σu
-    name = "gradient_sharing"
 
     def __init__(self, inner: optax.GradientTransformation, reduce: str) -> None:
         super().__init__(inner)
-        if reduce not in ("mean", "sum"):
-            raise ValueError(f"reduce must be 'mean' or 'sum', but got {reduce!r}.")
-        self.reduce = reduce
+        self.reduce = arguments.one_of("reduce", reduce, ("mean", "sum"))
+
+    @property
+    def name(self) -> str:
+        # Stored state must tell the two apart, because their residuals are resized differently.
+        return "gradient_sharing" if self.reduce == "mean" else SUMMING
 
     def commit(
         self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context

@@ -22,11 +22,21 @@ class Hogwild(LocalOptimizerRule):
     name = "hogwild"
 
     def __init__(
-        self, inner: optax.GradientTransformation, sparse_ratio: float | None, seed: int
+        self,
+        inner: optax.GradientTransformation,
+        sparse_ratio: float | None,
+        seed: int,
+        path: str,
+        atomic: bool,
+        merge_every: int | None,
     ) -> None:
         super().__init__(lazy(inner))
         self.seed = arguments.whole_number("seed", seed, minimum=0)
-        self.sparse_ratio = sparse_ratio
+        self.path = arguments.one_of("path", path, ("auto", "native", "replicas"))
+        self.atomic = arguments.instance("atomic", atomic, bool)
+        self.sparse_ratio, self.merge_every = sparse_ratio, merge_every
+        if merge_every is not None:
+            arguments.whole_number("merge_every", merge_every)
         if sparse_ratio is not None:
             arguments.number_between("sparse_ratio", sparse_ratio, 0, 1, closed="]")
 
@@ -71,6 +81,9 @@ def hogwild(
     *,
     sparse_ratio: float | None = None,
     seed: int = 0,
+    path: str = "auto",
+    atomic: bool = False,
+    merge_every: int | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """Has each worker run `lazy(inner)` on its own gradient, and all apply the sum of the updates.
@@ -84,9 +97,16 @@ def hogwild(
             least, drawn anew for each worker and step and not rescaled. This thins conflicts, not
             traffic: the leaf travels whole.
         seed: Seeds those draws.
+        path: How the asynchronous protocol runs. "native" threads share host memory through a C++
+            kernel. With "replicas", each trains a copy on its device and merges it now and then.
+            "auto" is native on a CPU, if the kernel was built.
+        atomic: Makes the native path's adds atomic, so that none is lost, at some cost in speed.
+        merge_every: Steps between a replica's merges. By default it grows with the tables.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
         The distributed optimizer.
     """
-    return from_rule(Hogwild(inner, sparse_ratio, seed), axis_name=axis_name)
+    return from_rule(
+        Hogwild(inner, sparse_ratio, seed, path, atomic, merge_every), axis_name=axis_name
+    )

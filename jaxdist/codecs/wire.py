@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxdist import trees
 from jaxdist.codecs import bits, feedback
@@ -17,7 +18,7 @@ def init(codec: Codec, like: Tree) -> Feedback:
     return state._replace(clipped_norm=jnp.zeros((), jnp.float32) if clips else None)
 
 
-def key_for(step: jax.Array, worker: jax.Array) -> jax.Array:
+def key_for(step: ArrayLike, worker: ArrayLike) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(0), step), worker)
 
 

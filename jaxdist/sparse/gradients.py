@@ -45,20 +45,37 @@ def sparse_value_and_grad(
         def read(place: int, indices: jax.Array) -> jax.Array:
             return at_rows(jnp.asarray(leaves[place]), indices).get()
 
-        def on_rows(inputs: list[Any]) -> Any:
-            def whole(place: int, user: str) -> jax.Array:
-                return _without_gradient(names[place], user, leaves[place], inputs[place])
-
-            return program(inputs, whole)
-
         indices = program.indices(leaves, read, lambda place, _: leaves[place])
         inputs = [read(i, indices[i]) if i in names else leaf for i, leaf in enumerate(leaves)]
-        value, grads = jax.value_and_grad(on_rows, has_aux=has_aux)(inputs)
-        for i in names:
-            grads[i] = RowSparse(after(indices[i], (inputs[i], value)), grads[i], len(leaves[i]))
+        value, grads = row_gradients(program, inputs, indices, tables=leaves, has_aux=has_aux)
         return value, jax.tree.unflatten(jax.tree.structure(params), grads)
 
     return value_and_grad
+
+
+def row_gradients(
+    program: Program,
+    inputs: list[Any],
+    indices: dict[int, jax.Array],
+    *,
+    tables: list[Any] | None = None,
+    has_aux: bool = False,
+) -> tuple[Any, list[Any]]:
+    """Differentiates `program` on its rows. Given the `tables`, it may also read them whole."""
+
+    def on_rows(inputs: list[Any]) -> Any:
+        def whole(place: int, user: str) -> jax.Array:
+            if tables is None:
+                return program.refuse_whole(place, user)
+            return _without_gradient(program.tables[place], user, tables[place], inputs[place])
+
+        return program(inputs, whole)
+
+    value, grads = jax.value_and_grad(on_rows, has_aux=has_aux)(inputs)
+    for i, rows in indices.items():
+        rows = rows if tables is None else after(rows, (inputs[i], value))
+        grads[i] = RowSparse(rows, grads[i], program.lengths[i])
+    return value, grads
 
 
 def _without_gradient(name: str, user: str, table: jax.Array, rows: jax.Array) -> jax.Array:

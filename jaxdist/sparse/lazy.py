@@ -10,7 +10,6 @@ import optax
 
 from jaxdist import arguments, trees
 from jaxdist.sparse import rowwise
-from jaxdist.sparse.merging import merge_duplicates
 from jaxdist.sparse.rows import RowSparse, after, at_rows, is_deferred
 from jaxdist.state import find_states
 from jaxdist.trees import Tree
@@ -19,7 +18,7 @@ from jaxdist.trees import Tree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lazy:
     inner: optax.GradientTransformationExtraArgs
-    _layouts: dict[Any, list[int | None]] = dataclasses.field(default_factory=dict)
+    _plans: dict[Any, rowwise.Plan] = dataclasses.field(default_factory=dict)
 
     def update(
         self, updates: Tree, state: Tree, params: Tree | None = None, **extra: Any
@@ -29,18 +28,23 @@ class Lazy:
             return self.inner.update(updates, state, params, **extra)
         if params is not None:
             trees.check_same_shapes("the gradients", updates, "params", params)
-        layout = self.layout(updates, state, params, extra)
-        merged = {i: merge_duplicates(leaf) for i, leaf in enumerate(leaves) if is_deferred(leaf)}
+        plan = self.plan(updates, state, params, extra)
+        merged = {i: plan.compact(leaf) for i, leaf in enumerate(leaves) if is_deferred(leaf)}
         grads = [merged[i][1] if i in merged else leaf for i, leaf in enumerate(leaves)]
 
-        def touched(tree: Tree, places: Any) -> Tree:
-            pairs = zip(jax.tree.leaves(tree), places, strict=False)
-            taken = [
-                at_rows(jnp.asarray(x), merged[i][0]).get() if i in merged else x for x, i in pairs
-            ]
-            return jax.tree.unflatten(jax.tree.structure(tree), taken)
+        def rows_of(leaf: Any, place: int) -> jax.Array:
+            if isinstance(leaf, RowSparse):  # a server's worker holds only the rows that it pulled
+                return leaf.flat()[1]
+            return at_rows(jnp.asarray(leaf), merged[place][0]).get()
 
-        some_state = touched(state, layout)
+        def touched(tree: Tree, places: Any) -> Tree:
+            whole, structure = jax.tree.flatten(tree, is_leaf=is_deferred)
+            pairs = zip(whole, places, strict=False)
+            return jax.tree.unflatten(
+                structure, [rows_of(x, i) if i in merged else x for x, i in pairs]
+            )
+
+        some_state = touched(state, plan.layout)
         steps, stepped = self.inner.update(
             jax.tree.unflatten(structure, grads),
             some_state,
@@ -49,7 +53,7 @@ class Lazy:
         )
         steps, stepped = jax.tree.leaves(steps), trees.keep_dtypes(stepped, some_state)
         indices = {i: after(merged[i][0], steps[i]) for i in merged}
-        parts = zip(jax.tree.leaves(state), jax.tree.leaves(stepped), layout, strict=True)
+        parts = zip(jax.tree.leaves(state), jax.tree.leaves(stepped), plan.layout, strict=True)
         new = [
             rows if i is None else at_rows(jnp.asarray(old), indices[i]).set(rows)
             for old, rows, i in parts
@@ -60,10 +64,7 @@ class Lazy:
             jax.tree.structure(state), new
         )
 
-    def layout(
-        self, grads: Tree, state: Tree, params: Tree, extra: dict[str, Any]
-    ) -> list[int | None]:
-        """For each leaf of `state`, the place of the table whose rows it follows, or None."""
+    def plan(self, grads: Tree, state: Tree, params: Tree, extra: dict[str, Any]) -> rowwise.Plan:
         if found := find_states(state):
             raise ValueError(
                 f"lazy was given {found[0].method}, which must see whole tables. Put lazy inside: "
@@ -71,18 +72,18 @@ class Lazy:
             )
         leaves, structure = jax.tree.flatten(grads, is_leaf=is_deferred)
         key = (structure, params is None, *((is_deferred(x), np.shape(x)) for x in leaves))
-        if key not in self._layouts:
-            self._layouts[key] = rowwise.row_state(self.inner, grads, params, extra)
-        for leaf, place in zip(jax.tree.leaves(state), self._layouts[key], strict=True):
+        if key not in self._plans:
+            self._plans[key] = rowwise.plan(self.inner, grads, params, extra)
+        for leaf, place in zip(jax.tree.leaves(state), self._plans[key].layout, strict=True):
             if place is not None and np.shape(leaf)[:1] != leaves[place].shape[:1]:
                 raise ValueError(
-                    f"A RowSparse has num_rows={leaves[place].num_rows}, but its optimizer state has "
-                    f"shape {np.shape(leaf)}. Pass gradients of the parameters given to init."
+                    f"A RowSparse has num_rows={leaves[place].num_rows}, but its optimizer state "
+                    f"has shape {np.shape(leaf)}. Pass gradients of the parameters given to init."
                 )
-        return self._layouts[key]
+        return self._plans[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"inner": self.inner, "_layouts": {}}
+        return {"inner": self.inner, "_plans": {}}
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

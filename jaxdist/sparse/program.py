@@ -27,7 +27,7 @@ _UNKNOWN = object()
 
 
 def find_tables(params: Tree, patterns: Patterns) -> dict[int, str]:
-    """The places, among the leaves of `params`, of those that `patterns` match, with their paths."""
+    """The paths that `patterns` match, by their place among the leaves of `params`."""
     given = [patterns] if isinstance(patterns, str) else patterns
     if not (isinstance(given, Sequence) and given and all(isinstance(p, str) for p in given)):
         raise TypeError(f"tables must be a path or glob, or a list of them, but got {patterns!r}.")
@@ -66,6 +66,7 @@ class Program:
 
     def __init__(self, fn: Callable[[Tree], Tree], params: Tree, tables: dict[int, str]) -> None:
         self.tables = tables
+        self.lengths = {place: len(jax.tree.leaves(params)[place]) for place in tables}
         self._traced, self._outputs = jax.make_jaxpr(fn, return_shape=True)(params)
 
     def indices(
@@ -91,6 +92,10 @@ class Program:
 
         results = self._run(leaves, _Interpreter(self.tables, fetch, whole, rehearsal=False))
         return jax.tree.unflatten(jax.tree.structure(self._outputs), results)
+
+    def refuse_whole(self, place: int, user: str) -> jax.Array:
+        """A `Whole` for workers that have only rows."""
+        raise dense_use_error(self.tables[place], user)
 
     def _run(self, leaves: Sequence[Any], interpreter: "_Interpreter") -> list[Any]:
         inputs = [_Table(i) if i in self.tables else leaf for i, leaf in enumerate(leaves)]
@@ -160,8 +165,8 @@ class _Interpreter:
 
 def dense_use_error(table: str, user: str) -> ValueError:
     return ValueError(
-        f"Table {table!r} is used whole, by {user}, so its gradient is dense or cannot be followed. "
-        "Tied output weights and penalties on the whole table do this, as does passing it into a "
-        "scan, a cond or a custom derivative. Look the rows up first and use those, or leave it "
-        "out of tables."
+        f"Table {table!r} is used whole, by {user}, so its gradient is dense or cannot be "
+        "followed. Tied output weights and penalties on the whole table do this, as does passing "
+        "it into a scan, a cond or a custom derivative. Look the rows up first and use those, "
+        "or leave it out of tables."
     )

@@ -134,7 +134,7 @@ class Replacement(Deferred):
     """The update that turns a table into `table`.
 
     A `cond` cannot return rows from one branch and a dense update from the other, but it can
-    update the table in place in both.
+    return the table from both.
     """
 
     def __init__(self, table: jax.Array, seal: jax.Array | None = None) -> None:
@@ -186,6 +186,15 @@ def sparse_paths(tree: Tree) -> list[str]:
     return [trees.spell(path) for path, leaf in leaves.items() if is_deferred(leaf)]
 
 
+def refuse_codec(tree: Tree) -> None:
+    if tables := sparse_paths(tree):
+        raise ValueError(
+            f"Leaf {tables[0]} is a RowSparse, and a codec's residual would cost the whole table "
+            "on every step. Pass codec=None, so that rows travel as they are, or use the codec "
+            "with local_sgd or diloco."
+        )
+
+
 def map_deferred(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Maps over the leaves that are not arrays, and leaves the others alone."""
     return jax.tree.map(
@@ -209,6 +218,16 @@ def settle(update: Tree, params: Tree, like: Tree) -> Tree:
         return Replacement((table + leaf).astype(table.dtype)) if is_deferred(twin) else leaf
 
     return jax.tree.map(applied, like, update, params, is_leaf=is_deferred)
+
+
+def unsettle(settled: Tree, update: Tree, params: Tree) -> tuple[Tree, Tree]:
+    """`params` and a dense `update`, without a read of the tables that `settle` overwrote."""
+
+    def before(leaf: Any, step: jax.Array, table: jax.Array) -> jax.Array:
+        return trees.widen(leaf.table) - step if is_deferred(leaf) else table
+
+    dense = densify(update, params)
+    return jax.tree.map(before, settled, dense, params, is_leaf=is_deferred), dense
 
 
 def no_change(shapes: Tree, params: Tree) -> Tree:

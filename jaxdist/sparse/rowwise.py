@@ -7,8 +7,8 @@ adds nothing. Reading the program, instead of trying it, sees through a warm-up.
 import enum
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,8 @@ import optax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxdist import trees
-from jaxdist.sparse.rows import is_deferred
+from jaxdist.sparse.merging import merge_duplicates
+from jaxdist.sparse.rows import RowSparse, is_deferred
 from jaxdist.trees import Tree
 
 
@@ -43,15 +44,63 @@ class _Refusal(Exception):
     pass
 
 
-def row_state(
-    inner: optax.GradientTransformationExtraArgs, grads: Tree, params: Tree, extra: dict[str, Any]
-) -> list[int | None]:
-    """For each leaf of `inner`'s state, the place of the table whose rows it follows, or None."""
-    leaves = jax.tree.leaves(grads, is_leaf=is_deferred)
-    tables = [i for i, leaf in enumerate(leaves) if is_deferred(leaf)]
-    # Each table gets a prime length that no other axis shares, which marks its rows in any shape.
+class Plan(NamedTuple):
+    """How an optimizer steps by rows.
+
+    Attributes:
+        layout: For each leaf of its state, the place of the table whose rows it follows, or None.
+        linear: Whether it only scales a table's gradient, so that duplicates need no merging.
+    """
+
+    layout: list[int | None]
+    linear: bool
+
+    def compact(self, grad: RowSparse) -> tuple[jax.Array, jax.Array]:
+        """The indices and the rows to step on."""
+        return grad.flat() if self.linear and grad.dtype.itemsize >= 4 else merge_duplicates(grad)
+
+
+def owners(inner: optax.GradientTransformation, params: Tree) -> list[int | None]:
+    """For each leaf of `inner`'s state, the place of the parameter whose first axis it follows."""
+    leaves = jax.tree.leaves(params)
+    lengths = dict(zip((i for i, x in enumerate(leaves) if x.ndim), _markers(leaves), strict=False))
+    marked, real = (
+        jax.eval_shape(inner.init, tree) for tree in (_resized(params, lengths), params)
+    )
+    places = [_layout(leaf.shape, lengths)[0] for leaf in jax.tree.leaves(marked)]
+    pairs = zip(places, jax.tree.leaves(real), strict=True)
+    return [None if i is None or x.shape[:1] != leaves[i].shape[:1] else i for i, x in pairs]
+
+
+def _markers(leaves: list[Any]) -> Iterator[int]:
+    """Prime lengths that no axis shares. Given to a table, one marks its rows in any shape."""
     axes = math.prod({length for leaf in leaves for length in np.shape(leaf) if length})
-    primes = (n for n in itertools.count(10_007) if axes % n and all(n % d for d in range(2, 200)))
+    return (n for n in itertools.count(10_007) if axes % n and all(n % d for d in range(2, 999)))
+
+
+def _resized(tree: Tree, lengths: dict[int, int]) -> Tree:
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_deferred)
+    shapes = [
+        (lengths[i], *x.shape[1:]) if i in lengths else np.shape(x) for i, x in enumerate(leaves)
+    ]
+    return jax.tree.unflatten(
+        structure, map(jax.ShapeDtypeStruct, shapes, map(trees.dtype_of, leaves))
+    )
+
+
+def _layout(shape: tuple[int, ...], lengths: dict[int, int]) -> tuple[int | None, tuple[int, ...]]:
+    for place, length in lengths.items():
+        if shape[:1] == (length,):
+            return place, shape[1:]
+    return None, shape
+
+
+def plan(
+    inner: optax.GradientTransformationExtraArgs, grads: Tree, params: Tree, extra: dict[str, Any]
+) -> Plan:
+    """Raises ValueError if `inner` cannot step by rows on the tables in `grads`."""
+    leaves = jax.tree.leaves(grads, is_leaf=is_deferred)
+    tables, primes = [i for i, leaf in enumerate(leaves) if is_deferred(leaf)], _markers(leaves)
     try:
         first, second = (
             _Trace(inner, grads, params, extra, dict(zip(tables, primes, strict=False)))
@@ -64,35 +113,26 @@ def row_state(
             trees.spell(p) for p, x in trees.by_path(grads, is_deferred).items() if is_deferred(x)
         ]
         raise ValueError(
-            f"The optimizer inside lazy cannot step by rows on table {', '.join(names)}: {refusal}. "
-            "LAMB, LARS and Adafactor are of this kind. Give the table an entry-wise optimizer, "
-            "such as Adam or Adagrad, with lazy(optax.partition(...)), or use dense gradients."
+            f"The optimizer inside lazy cannot step by rows on table {', '.join(names)}: "
+            f"{refusal}. LAMB, LARS and Adafactor are of this kind. Give the table an entry-wise "
+            "optimizer, such as Adam, with lazy(optax.partition(...)), or use dense gradients."
         ) from None
-    return [place for place, _ in first.state]
+    layout = [place for place, _ in first.state]
+    return Plan(layout, first.linear and all(place is None for place in layout))
 
 
 class _Trace:
     def __init__(
         self, inner: Any, grads: Tree, params: Tree, extra: dict[str, Any], lengths: dict[int, int]
     ) -> None:
-        self._lengths, self.constants = lengths, []
-        self.constants: list[str]
-
-        def resized(tree: Tree) -> Tree:
-            leaves, structure = jax.tree.flatten(tree, is_leaf=is_deferred)
-            shapes = [
-                (lengths[i], *x.shape[1:]) if i in lengths else np.shape(x)
-                for i, x in enumerate(leaves)
-            ]
-            dtypes = map(trees.dtype_of, leaves)
-            return jax.tree.unflatten(structure, map(jax.ShapeDtypeStruct, shapes, dtypes))
-
-        grads, params = resized(grads), resized(params)
+        self._lengths, self.linear = lengths, True
+        self.constants: list[str] = []
+        grads, params = _resized(grads, lengths), _resized(params, lengths)
         state = jax.eval_shape(inner.init, grads if params is None else params)
         for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _WINDOWED)):
             if isinstance(node, _WINDOWED):
                 raise _Refusal(f"its {type(node).__name__} needs every row on every step")
-        self.state = [self._layout(leaf.shape) for leaf in jax.tree.leaves(state)]
+        self.state = [_layout(leaf.shape, lengths) for leaf in jax.tree.leaves(state)]
         traced = jax.make_jaxpr(lambda *args: inner.update(*args, **extra))(grads, state, params)
         count = len(jax.tree.leaves(grads))
         kinds = [
@@ -104,12 +144,6 @@ class _Trace:
             for i, v in enumerate(traced.jaxpr.invars)
         ]
         self._follow(traced.jaxpr, kinds)
-
-    def _layout(self, shape: tuple[int, ...]) -> tuple[int | None, tuple[int, ...]]:
-        for place, length in self._lengths.items():
-            if shape[:1] == (length,):
-                return place, shape[1:]
-        return None, shape
 
     def _has_rows(self, variable: Any, times: int = 1) -> bool:
         size = math.prod(getattr(variable.aval, "shape", ()))
@@ -142,6 +176,9 @@ class _Trace:
             return [max(branches) for branches in zip(*results, strict=True)]
 
         kind, gives_rows = _entrywise(name, kinds), any(map(self._has_rows, eqn.outvars))
+        if takes_rows:
+            scales = name in ("mul", "div", "neg") and sum(map(self._has_rows, eqn.invars)) == 1
+            self.linear &= scales and kind == _Untouched.ZERO and _Untouched.OWN not in kinds
         if takes_rows and not gives_rows:
             adds_nothing = name in ("reduce_sum", "dot_general") and kind == _Untouched.ZERO
             if not (adds_nothing or (name in _IDEMPOTENT and kind != _Untouched.OWN)):

@@ -1,20 +1,26 @@
 """One call that trains a model across workers."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import optax
 
 from jaxdist import arguments, trees
-from jaxdist.collectives import DEFAULT_AXIS
-from jaxdist.sparse.program import Patterns
-from jaxdist.training import in_lockstep, optimizers
-from jaxdist.training.data import batch_source
-from jaxdist.training.job import Job
+from jaxdist.data import batch_source
+from jaxdist.host.plan import Plan
+from jaxdist.job import Job
+from jaxdist.sparse.program import Patterns, find_tables
+from jaxdist.staleness import StalenessPolicy
+from jaxdist.training import in_lockstep, on_ray, on_threads, optimizers
+from jaxdist.training.apart import Progress
+from jaxdist.training.protocol import CommunicationProtocol
 from jaxdist.training.report import Reporter, Result, StepRecord
+from jaxdist.training.saving import Checkpoints, check_model
 from jaxdist.trees import Tree
-from jaxdist.workers import Workers
+from jaxdist.workers import Workers, spread
 
 
 def fit(
@@ -27,11 +33,16 @@ def fit(
     workers: int | Workers | None = None,
     per_worker_batch_size: int | None = None,
     seed: int = 0,
-    protocol: str = "synchronous",
+    protocol: CommunicationProtocol | str = "synchronous",
     key: jax.Array | None = None,
     tables: Patterns | None = None,
+    policy: StalenessPolicy | None = None,
     callback: Callable[[StepRecord], Any] | None = None,
     progress: bool | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    engine: str = "threads",
+    worker_resources: Mapping[str, float] | None = None,
 ) -> Result:
     """Trains `params` on `data` with several workers.
 
@@ -45,16 +56,22 @@ def fit(
         optimizer: One of jaxdist's, or a plain optax optimizer, which is made `synchronous`.
         data: A tree of arrays, which is shuffled, split between workers and batched; or a function
             `data(worker_id, start_step)` that returns an iterator of one worker's batches.
-        steps: Steps per worker.
+        steps: Steps per worker. Outside lockstep the workers share `steps` × their number, so a
+            fast one takes more, and optax schedules follow that total ÷ their number.
         workers: A count or a `Workers`. The default is one a device.
         per_worker_batch_size: For arrays only. The default is 32, or a worker's share if smaller.
         seed: Seeds the shuffling of arrays.
-        protocol: How workers communicate.
+        protocol: A `CommunicationProtocol`, or its name.
         key: A PRNG key, from which `loss_fn` gets a new one for each worker and step.
         tables: Paths or globs of embedding tables. They get row gradients, as from
             `sparse_value_and_grad`, and the optimizer steps on those rows, as with `lazy`.
-        callback: Called with a `StepRecord` after each step.
+        policy: What to do about late workers, outside lockstep.
+        callback: Called with a `StepRecord` after each step, on the calling thread.
         progress: Whether to show a progress bar. By default, on a terminal and in a notebook.
+        checkpoint_dir: A folder to save the run in. The same call, run again, resumes from it.
+        checkpoint_every: Steps between checkpoints. By default only the end is saved.
+        engine: Runs the parameter-server protocol on "threads", or on your running "ray".
+        worker_resources: Ray resources for each worker, such as `{"CPU": 4, "GPU": 1}`.
 
     Returns:
         The trained model, the optimizer's state, the losses and the metrics.
@@ -72,36 +89,62 @@ def fit(
         >>> round(float(result.params), 3), result.metrics["exchanges"]
         (3.0, 4)
     """
-    if protocol != "synchronous":
-        raise ValueError(f"protocol must be 'synchronous', but got {protocol!r}.")
+    protocol = CommunicationProtocol(protocol)
+    lockstep = protocol is CommunicationProtocol.SYNCHRONOUS
+    _check_engine(protocol, engine, policy, worker_resources)
     for name, function in {"loss_fn": loss_fn, "callback": callback or print}.items():
         if not callable(function):
             raise TypeError(f"{name} must be a function, but got {function!r}.")
     steps = arguments.whole_number("steps", steps)
     seed = arguments.whole_number("seed", seed, minimum=0)
+    if checkpoint_every is not None:
+        arguments.whole_number("checkpoint_every", checkpoint_every)
+        if checkpoint_dir is None:
+            raise ValueError("checkpoint_every needs a folder to write to. Pass checkpoint_dir.")
     trees.check_parameters(params)
     optimizer = optimizers.distributed(arguments.transformation("optimizer", optimizer), params)
     if tables is not None:
+        find_tables(params, tables)
         optimizer = optimizers.by_rows(optimizer, params)
-    workers = workers if isinstance(workers, Workers) else _spread(workers)
+    workers = workers if isinstance(workers, Workers) else spread(workers)
     batches = batch_source(data, workers.size, per_worker_batch_size, seed)
-    job = Job(loss_fn, params, optimizer, batches, steps, key, tables)
-
     tolerant = optimizers.skips_nonfinite(optimizer, params)
-    with Reporter(steps, progress, callback, tolerant) as reporter:
-        result = in_lockstep.train(job, workers, reporter)
-    if not jax.jit(trees.all_finite)(result.params):
-        raise FloatingPointError(
-            "The trained parameters are not finite: a gradient or an update overflowed. Lower the "
-            "learning rate, clip the gradients, or wrap the optimizer in jaxdist.skip_nonfinite."
-        )
+    job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant)
+    plan = None if lockstep else Plan.of(job, workers.size, policy or StalenessPolicy())
+
+    with contextlib.ExitStack() as stack:
+        reporter, checkpoints = stack.enter_context(Reporter(steps, progress, callback)), None
+        if checkpoint_dir is not None:
+            checkpoints = Checkpoints(checkpoint_dir, checkpoint_every, lockstep)
+            stack.callback(checkpoints.close)
+        if plan is None:
+            result = in_lockstep.train(job, workers, reporter, checkpoints)
+        elif engine == "ray":
+            result = on_ray.train(plan, worker_resources, Progress(plan, reporter, checkpoints))
+        else:
+            owned = protocol is CommunicationProtocol.PARAMETER_SERVER
+            result = on_threads.train(
+                plan, owned, workers.devices, Progress(plan, reporter, checkpoints)
+            )
+    check_model(result.params)
     return result
 
 
-def _spread(count: int | None) -> Workers:
-    """`count` workers on as many devices as share them evenly."""
-    if count is None:
-        return Workers()
-    count, devices = arguments.whole_number("workers", count), jax.devices()
-    used = max(n for n in range(1, len(devices) + 1) if count % n == 0)
-    return Workers(count, mesh=jax.sharding.Mesh(devices[:used], (DEFAULT_AXIS,)))
+def _check_engine(
+    protocol: CommunicationProtocol, engine: str, policy: Any, resources: Any
+) -> None:
+    arguments.one_of("engine", engine, ("threads", "ray"))
+    if engine == "ray" and protocol is not CommunicationProtocol.PARAMETER_SERVER:
+        raise ValueError(f"engine='ray' cannot run {protocol}. Pass protocol='parameter_server'.")
+    if resources is not None and engine != "ray":
+        raise ValueError("worker_resources applies only to engine='ray'. Leave it out.")
+    if policy is not None:
+        arguments.instance("policy", policy, StalenessPolicy)
+    if protocol is CommunicationProtocol.SYNCHRONOUS:
+        if policy not in (None, StalenessPolicy()):
+            raise ValueError("In lockstep nothing is late. Leave policy out, or change protocol.")
+    elif jax.process_count() > 1:
+        raise ValueError(
+            f"Under jax.distributed, {protocol} would train a separate model in each process. Use "
+            "protocol='synchronous', or engine='ray' from a single process."
+        )

@@ -1,53 +1,100 @@
 """`fit` under the synchronous protocol."""
 
+import array
 import functools
 import itertools
 import warnings
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist import trees
+from jaxdist import processes, trees
+from jaxdist.checkpoint import resize
 from jaxdist.collectives import DEFAULT_AXIS, Group
 from jaxdist.inspection import eval_params, metrics
+from jaxdist.job import Job, check_loss
 from jaxdist.state import find_states
-from jaxdist.training.job import Job
 from jaxdist.training.report import Reporter, Result
+from jaxdist.training.saving import Checkpoints, check_model, load_history, stacked_like
 from jaxdist.trees import Tree
 from jaxdist.workers import Workers
 
 _END = object()
 
 
-def train(job: Job, workers: Workers, reporter: Reporter) -> Result:
+def train(
+    job: Job, workers: Workers, reporter: Reporter, checkpoints: Checkpoints | None
+) -> Result:
     step_fn = workers.map(functools.partial(_step, job, workers))
-    state = workers.replicate((job.params, job.optimizer.init(job.params), 0))
-    is_last = {flag: workers.place(np.full(workers.size, flag)) for flag in (False, True)}
+    start, state = _first_state(job, workers, reporter, checkpoints)
+    is_last = {flag: workers.place(np.full(len(workers.local), flag)) for flag in (False, True)}
+    own_losses = array.array("d")
 
-    def report(step: int, stacked_losses: jax.Array) -> None:
-        losses = np.asarray(stacked_losses).tolist()
-        for worker, loss in enumerate(losses):
-            reporter.add_loss(worker, step, loss)
+    def read(step: int, stacked_losses: jax.Array) -> None:
+        losses = processes.local_part(stacked_losses).tolist()
+        if not job.tolerates_nonfinite:
+            for worker, loss in zip(workers.local, losses, strict=True):
+                check_loss(worker, step, loss)
+        own_losses.extend(losses)
+        mean = sum(losses) / len(losses)
         reporter.finish_step(
-            step,
-            sum(losses) / len(losses),
-            lambda: eval_params(state[1], state[0]),
-            lambda: metrics(state[1]),
+            step, mean, lambda: eval_params(state[1], state[0]), lambda: metrics(state[1])
+        )
+
+    def collect() -> None:
+        # Not on every step: across processes it is a collective, which a local step must not need.
+        table = np.array(own_losses).reshape(-1, len(workers.local))
+        table = processes.join_columns(table, workers.local, workers.size)
+        reporter.add_losses(np.tile(np.arange(workers.size), len(table)), table.ravel())
+        del own_losses[:]
+
+    def save(step: int, state: Tree) -> None:
+        assert checkpoints is not None
+        collect()
+        check_model(state[0])
+        checkpoints.write(
+            step, {"state": state[:2]}, {"step": step, "workers": workers.size}, reporter.history()
         )
 
     # Reading a loss one step late keeps the devices busy, but a callback must see its own step.
     lag, unread = int(reporter.callback is None), []
-    batches = itertools.chain(_stacked_batches(job, workers), [_END])
-    for step, (batch, following) in enumerate(itertools.pairwise(batches), start=1):
-        state, losses = step_fn(state, batch, is_last[following is _END])
+    batches = itertools.chain(_stacked_batches(job, workers, start), [_END])
+    for step, (batch, following) in enumerate(itertools.pairwise(batches), start + 1):
+        last, unflushed = following is _END, None
+        if checkpoints and last:
+            # A longer run resumes from after this step but before its exchange; this run, from before it.
+            while unread:
+                read(*unread.pop(0))
+            save(step - 1, state)
+            unflushed, _ = step_fn(jax.tree.map(jnp.copy, state), batch, is_last[False])
+        state, losses = step_fn(state, batch, is_last[last])
+        due = checkpoints and (last or (checkpoints.every and step % checkpoints.every == 0))
         unread.append((step, losses))
-        while len(unread) > (0 if following is _END else lag):
-            report(*unread.pop(0))
+        while len(unread) > (0 if last or due else lag):
+            read(*unread.pop(0))
+        if due:
+            save(step, unflushed or state)
 
+    collect()
     params, opt_state, _ = state
     return reporter.result(eval_params(opt_state, params), opt_state, metrics(opt_state))
+
+
+def _first_state(
+    job: Job, workers: Workers, reporter: Reporter, checkpoints: Checkpoints | None
+) -> tuple[int, Tree]:
+    fresh = (job.params, job.optimizer.init(job.params))
+    if not (checkpoints and (stored := checkpoints.latest(job.steps, below=job.steps))):
+        return 0, workers.replicate((*fresh, 0))
+    if stored.facts["workers"] == workers.size:
+        state = stored.read("state", workers.replicate(fresh))
+    else:
+        state = resize(*stored.read("state", stacked_like(fresh, stored.facts["workers"])), workers)
+    load_history(stored, reporter)
+    return stored.facts["step"], (*state, workers.replicate(stored.facts["step"]))
 
 
 def _step(
@@ -69,16 +116,24 @@ def _check_connected(opt_state: Tree, workers: Workers) -> None:
         )
 
 
-def _stacked_batches(job: Job, workers: Workers) -> Iterator[Tree]:
-    streams = [iter(job.batches(worker, 0)) for worker in range(workers.size)]
-    for step in range(job.steps):
-        batches = [next(stream, _END) for stream in streams]
-        if ended := [worker for worker, batch in enumerate(batches) if batch is _END]:
-            message = f"Worker {ended[0]} ran out of data after {step} of {job.steps} steps."
-            if step == 0:
-                raise ValueError(f"{message} data(worker_id, start_step) must yield batches.")
-            warnings.warn(f"{message} In lockstep that ends the run for all.", stacklevel=4)
-            return
+def _stacked_batches(job: Job, workers: Workers, start: int) -> Iterator[Tree]:
+    streams = {worker: iter(job.batches(worker, start)) for worker in workers.local}
+    for step in range(start, job.steps):
+        batches = []
+        for worker, stream in streams.items():
+            try:
+                batches.append(next(stream))
+            except StopIteration:
+                message = f"Worker {worker} ran out of data after {step} of {job.steps} steps."
+                if step == start or len(streams) < workers.size:  # other processes would not know
+                    raise ValueError(
+                        f"{message} data(worker_id, start_step) must yield more."
+                    ) from None
+                warnings.warn(f"{message} In lockstep that ends the run for all.", stacklevel=4)
+                return
+            except Exception as error:
+                error.add_note(f"Raised on worker {worker}, at its step {step + 1}.")
+                raise
         try:
             stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
         except ValueError as error:

@@ -1,13 +1,15 @@
 """What `fit` tells its caller, during a run and after it."""
 
+import array
 import dataclasses
-import math
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxdist.trees import Tree
 
@@ -18,7 +20,8 @@ class Result:
 
     Attributes:
         params: The model to evaluate, without a worker axis.
-        opt_state: The optimizer's state; in lockstep, stacked over workers.
+        opt_state: The optimizer's state: in lockstep, stacked over workers; otherwise, the
+            part that the workers share.
         losses: The training loss of every step of every worker, in the order taken.
         loss_workers: The worker that each loss came from.
         metrics: What `jaxdist.metrics` reports, and what the protocol adds.
@@ -39,8 +42,8 @@ class StepRecord:
     """What a `fit` callback is given after each step. It can gain fields.
 
     Attributes:
-        step: Steps taken so far, per worker.
-        loss: The workers' mean training loss on this step.
+        step: Steps taken so far, per worker; outside lockstep, on average.
+        loss: The workers' mean training loss on this step; with several processes, this one's.
         seconds: Time since the run began.
         eval_params: Call it, within the callback, for the model to evaluate now.
         metrics: Call it, within the callback, for the optimizer's counters.
@@ -54,14 +57,13 @@ class StepRecord:
 
 
 class Reporter:
-    """Keeps the losses, stops at a non-finite one, and feeds the progress bar and the callback."""
+    """Keeps the losses, and feeds the progress bar and the callback."""
 
     def __init__(
         self,
         steps: int,
         progress: bool | None,
         callback: Callable[[StepRecord], Any] | None,
-        tolerates_nonfinite: bool,
     ) -> None:
         from tqdm import auto, std  # on import it may warn about a notebook's widgets
 
@@ -69,14 +71,13 @@ class Reporter:
             progress = "ipykernel" in sys.modules or (
                 sys.stderr is not None and sys.stderr.isatty()
             )
+        progress = progress and jax.process_index() == 0
         # tqdm's monitor thread would outlive the run.
         bar = type("Bar", (auto.tqdm if progress else std.tqdm,), {"monitor_interval": 0})
         self._bar = bar(total=steps, unit="step", leave=False, disable=not progress)
         self.callback = callback
-        self._tolerates_nonfinite = tolerates_nonfinite
         self._start = time.perf_counter()
-        self.losses: list[float] = []
-        self.loss_workers: list[int] = []
+        self.losses, self._loss_workers = array.array("d"), array.array("i")
 
     def __enter__(self) -> "Reporter":
         return self
@@ -84,15 +85,16 @@ class Reporter:
     def __exit__(self, *exception: object) -> None:
         self._bar.close()
 
-    def add_loss(self, worker: int, step: int, loss: float) -> None:
-        if not math.isfinite(loss) and not self._tolerates_nonfinite:
-            raise FloatingPointError(
-                f"The loss is {loss} on worker {worker} at step {step}. Check the data for NaNs, "
-                "lower the learning rate or clip the gradients; to step over bad batches, wrap "
-                "the optimizer in jaxdist.skip_nonfinite."
-            )
-        self.losses.append(loss)
-        self.loss_workers.append(worker)
+    def add_losses(self, workers: ArrayLike, losses: ArrayLike) -> None:
+        self.losses.frombytes(np.asarray(losses, np.float64).tobytes())
+        self._loss_workers.frombytes(np.asarray(workers, np.int32).tobytes())
+
+    def history(self) -> dict[str, np.ndarray]:
+        return {"losses": np.array(self.losses), "workers": np.array(self._loss_workers, np.int32)}
+
+    def load(self, history: dict[str, np.ndarray]) -> None:
+        del self.losses[:], self._loss_workers[:]
+        self.add_losses(history["workers"], history["losses"])
 
     def finish_step(
         self,
@@ -109,5 +111,6 @@ class Reporter:
             self.callback(StepRecord(step, loss, seconds, eval_params, metrics))
 
     def result(self, params: Tree, opt_state: Tree, metrics: dict[str, Any]) -> Result:
-        losses, workers = np.array(self.losses, float), np.array(self.loss_workers, int)
-        return Result(params, opt_state, losses, workers, metrics)
+        return Result(
+            params, opt_state, np.array(self.losses), np.array(self._loss_workers), metrics
+        )

@@ -66,21 +66,39 @@ class ArrayBatches:
     seed: int
 
     def __call__(self, worker_id: int, start_step: int) -> Iterator[Tree]:
-        for rows in self.row_numbers(worker_id, start_step, self.batch_size):
-            yield self.take(rows)
+        order = self.order(worker_id, start_step)
+        while True:
+            yield self.take(order.take(self.batch_size))
 
     def take(self, rows: np.ndarray) -> Tree:
-        return jax.tree.map(lambda array: array[rows], self.arrays)
+        # `take` is the faster, but it would first copy a strided array whole.
+        return jax.tree.map(
+            lambda x: x.take(rows, 0) if x.flags.c_contiguous else x[rows], self.arrays
+        )
 
-    def row_numbers(self, worker_id: int, start_step: int, count: int) -> Iterator[np.ndarray]:
-        """The worker's examples from `start_step` on, `count` at a time."""
+    def order(self, worker_id: int, start_step: int) -> "Order":
         dealt = np.random.default_rng(self.seed).permutation(_count_examples(self.arrays))
-        own = dealt[worker_id :: self.workers]
-        first_epoch, skip = divmod(start_step * self.batch_size, len(own))
-        waiting = own[:0]
-        for epoch in itertools.count(first_epoch):
-            shuffled = np.random.default_rng([self.seed, worker_id, epoch + 1]).permutation(own)
-            waiting, skip = np.concatenate([waiting, shuffled[skip:]]), 0
-            while len(waiting) >= count:
-                yield waiting[:count]
-                waiting = waiting[count:]
+        return Order(
+            dealt[worker_id :: self.workers], [self.seed, worker_id], start_step * self.batch_size
+        )
+
+
+class Order:
+    """An endless stream of `own` examples, shuffled anew each epoch, from the `skip`-th on."""
+
+    def __init__(self, own: np.ndarray, seed: list[int], skip: int) -> None:
+        first_epoch, skip = divmod(skip, len(own))
+        generators = (
+            np.random.default_rng([*seed, epoch + 1]) for epoch in itertools.count(first_epoch)
+        )
+        self._epochs = (generator.permutation(own) for generator in generators)
+        self._waiting = next(self._epochs)[skip:]
+
+    def take(self, count: int) -> np.ndarray:
+        parts, have = [self._waiting], len(self._waiting)
+        while have < count:
+            parts.append(next(self._epochs))
+            have += len(parts[-1])
+        joined = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        self._waiting = joined[count:]
+        return joined[:count]

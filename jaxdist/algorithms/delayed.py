@@ -1,0 +1,107 @@
+"""The asynchronous protocol as collectives: gradients arrive a fixed number of steps late."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxdist import arguments, staleness, trees
+from jaxdist.algorithms.synchronous import Synchronous
+from jaxdist.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.lockstep import from_rule
+from jaxdist.rule import Context
+from jaxdist.sparse.rows import sparse_paths
+from jaxdist.staleness import Compensation, DelayCompensation
+from jaxdist.trees import Tree
+
+
+class Delayed(Synchronous):
+    # The local state is a ring of weighted gradients, indexed by the step on which they are due.
+    name = "delayed"
+
+    def __init__(
+        self,
+        inner: optax.GradientTransformation,
+        delay: int | Sequence[int],
+        compensation: Compensation | None,
+    ) -> None:
+        super().__init__(inner)
+        staleness.check_compensation(compensation)
+        self.per_worker = np.ndim(delay) > 0
+        given: Any = delay if self.per_worker else [delay]
+        self.delays = [arguments.whole_number("delay", d, minimum=0) for d in given]
+        self.factors = [staleness.factor(compensation, d) for d in self.delays]
+        if not any(self.factors):
+            raise ValueError(f"With delay={delay!r}, no gradient has a factor above 0. Lower it.")
+        self.correction = compensation if isinstance(compensation, DelayCompensation) else None
+
+    def check(self, workers: int, lockstep: bool) -> None:
+        if not lockstep:
+            raise ValueError(
+                "delayed simulates asynchrony in lockstep, and this protocol has real delays "
+                "already. Use protocol='synchronous', or pass the inner optimizer with a policy."
+            )
+        if self.per_worker and len(self.delays) != workers:
+            raise ValueError(
+                f"delay has {len(self.delays)} entries, but there are {workers} workers. Pass one "
+                "int, or one for each worker."
+            )
+
+    def init_local(self, params: Tree) -> Tree:
+        if not (longest := max(self.delays)):
+            return None
+        ring = jax.tree.map(lambda x: jnp.zeros((longest, *x.shape), x.dtype), trees.widen(params))
+        return (ring, ring) if self.correction else ring
+
+    def step(self, local: Tree, params: Tree, grads: Tree, context: Context) -> tuple[Tree, Tree]:
+        if local is None:
+            return grads, None
+        if tables := sparse_paths(grads):
+            raise ValueError(f"delayed cannot queue the RowSparse {tables[0]}. Call to_dense().")
+        if self.correction and params is None:
+            raise ValueError("dc_asgd needs the parameters. Call update(grads, state, params).")
+        worker = context.worker if self.per_worker else 0
+        delay = jnp.array(self.delays)[worker]
+        weight = jnp.array(np.divide(self.factors, np.mean(self.factors)))[worker]
+        fresh = self.correction.line(grads, params) if self.correction else trees.widen(grads)
+        fresh = trees.scale(fresh, weight)
+
+        now, due = (step % max(self.delays) for step in (context.step, context.step + delay))
+        arrived = jax.tree.map(lambda ring, g: ring[now] + jnp.where(delay, 0, g), local, fresh)
+        local = jax.tree.map(
+            lambda ring, g: ring.at[now].set(0).at[due].add(jnp.where(delay, g, 0)), local, fresh
+        )
+        return self.correction.at(arrived, params) if self.correction else arrived, local
+
+    def commit(
+        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+    ) -> tuple[Tree, Tree]:
+        change, shared = super().commit(shared, center, total, count, context)
+        return trees.scale(change, sum(self.factors) / len(self.factors)), shared
+
+
+def delayed(
+    inner: optax.GradientTransformation,
+    *,
+    delay: int | Sequence[int],
+    compensation: Compensation | None = None,
+    axis_name: AxisName = DEFAULT_AXIS,
+) -> optax.GradientTransformationExtraArgs:
+    """`synchronous`, with each worker contributing the gradient it computed `delay` steps ago.
+
+    It shows, repeatably, what staleness does to a model. A worker contributes zero until its first
+    gradient is due, and keeps as many gradients as the longest delay.
+
+    Args:
+        inner: Any optax optimizer. Its state is the same on every worker.
+        delay: Steps, as one int or one for each worker. 0 is `synchronous`.
+        compensation: As in `StalenessPolicy`, with a worker's delay as its staleness.
+        axis_name: The mapped axis or axes that workers lie along, or None for one worker.
+
+    Returns:
+        The distributed optimizer.
+    """
+    return from_rule(Delayed(inner, delay, compensation), axis_name=axis_name)

@@ -1,0 +1,1 @@
+"""The parameter-server protocol on the user's running Ray."""

@@ -1,0 +1,114 @@
+"""Optimizer state kept per tensor, so that threads on different tensors never wait."""
+
+import threading
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from jaxdist import arguments, trees
+from jaxdist.host import intake
+from jaxdist.host.splitting import TracedStep
+from jaxdist.trees import Tree
+
+
+class MemoryUsage(NamedTuple):
+    """The state's bytes, the number of tensors that have state, and those tensors' entries."""
+
+    total_bytes: int
+    num_parameters: int
+    num_elements: int
+
+
+class Entry:
+    """One tensor's optimizer `state`. `with entry:` holds its lock, which is re-entrant."""
+
+    def __init__(self, like: jax.ShapeDtypeStruct, state: Tree) -> None:
+        self.like, self.state = like, state
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> "Entry":
+        self._lock.acquire()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+class ParallelOptimizerState:
+    """An optimizer's state for each tensor, each behind its own lock, and a step counter.
+
+    Args:
+        optimizer: An optax optimizer that treats tensors separately. One that looks across them,
+            as clipping by global norm does, is refused: clip the gradients before you pass them.
+    """
+
+    def __init__(self, optimizer: optax.GradientTransformation) -> None:
+        self._optimizer = arguments.transformation("optimizer", optimizer)
+        _check_separable(self._optimizer)
+        self._update, self._device = jax.jit(self._optimizer.update), intake.device_for(0)
+        self._entries: dict[Hashable, Entry] = {}
+        self._lock, self._step = threading.Lock(), 0
+
+    def get_or_create_state(self, param_id: Hashable, like: jax.Array) -> Entry:
+        """Returns the one entry for `param_id`, made from `like` if this is the first call."""
+        with self._lock:
+            if param_id not in self._entries:
+                shape = intake.shapes_of(like)
+                state = self._optimizer.init(intake.copy_to(like, self._device))
+                self._entries[param_id] = Entry(shape, state)
+            entry = self._entries[param_id]
+        if np.shape(like) != entry.like.shape:
+            raise ValueError(
+                f"Parameter {param_id!r} has state of shape {entry.like.shape}, but got shape "
+                f"{np.shape(like)}. Give each tensor its own id."
+            )
+        return entry
+
+    def update(self, param_id: Hashable, grad: jax.Array, param: jax.Array) -> jax.Array:
+        """Returns the optimizer's update for one tensor, computed under that tensor's lock."""
+        like = jax.ShapeDtypeStruct(np.shape(param), trees.dtype_of(param))
+        grad = intake.checked(f"the gradient of {param_id!r}", grad, like, self._device)
+        with self.get_or_create_state(param_id, param) as entry:
+            update, entry.state = self._update(
+                grad, entry.state, intake.to_device(param, self._device)
+            )
+        return intake.to_device(update, param.device) if isinstance(param, jax.Array) else update
+
+    def step(self) -> int:
+        """Adds one to the counter, atomically, and returns it."""
+        with self._lock:
+            self._step += 1
+            return self._step
+
+    def get_step(self) -> int:
+        """The counter."""
+        return self._step
+
+    def clear(self) -> None:
+        """Drops every entry and zeroes the counter."""
+        with self._lock:
+            self._entries, self._step = {}, 0
+
+    def memory_usage(self) -> MemoryUsage:
+        """How much state there is."""
+        with self._lock:
+            entries = list(self._entries.values())
+        total = trees.nbytes([entry.state for entry in entries])
+        return MemoryUsage(total, len(entries), sum(entry.like.size for entry in entries))
+
+
+def _check_separable(optimizer: optax.GradientTransformationExtraArgs) -> None:
+    def step(carry: Tree, grads: Tree) -> Tree:
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    pair = [jax.ShapeDtypeStruct((2, 2), np.float32)] * 2
+    traced = TracedStep(step, (pair, jax.eval_shape(optimizer.init, pair)), pair)
+    if {1, traced.carried + 1} & set(traced.slice({0}).inputs):
+        raise ValueError(
+            "This optimizer looks across tensors, as clipping by global norm does, and would be "
+            "wrong on one at a time. Do that part before calling update, or use ParameterServer."
+        )

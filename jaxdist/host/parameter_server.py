@@ -1,0 +1,92 @@
+"""A parameter server for worker loops of your own."""
+
+from typing import Any
+
+import jax
+import optax
+
+from jaxdist import arguments
+from jaxdist.algorithms.synchronous import Synchronous
+from jaxdist.host import intake
+from jaxdist.host.server import Server
+from jaxdist.staleness import StalenessPolicy
+from jaxdist.state import find_states
+from jaxdist.trees import Tree
+
+_NO_POLICY = StalenessPolicy()
+
+
+class ParameterServer:
+    """Owns the parameters and the optimizer. Workers pull the one and push gradients to the other.
+
+    Args:
+        params: The initial parameters. They are copied.
+        optimizer: A plain or `lazy` optax optimizer. Its schedules count the server's steps.
+        workers: The number of workers. Each is live until it leaves.
+        policy: What to do about late workers.
+
+    Example:
+        >>> import jax.numpy as jnp, optax
+        >>> from jaxdist.host import ParameterServer
+        >>> server = ParameterServer(jnp.ones(2), optax.sgd(0.5), workers=2)
+        >>> params, version = server.pull(0)
+        >>> server.push(0, 2 * params, version), server.pull(1)[0].tolist()
+        (True, [0.0, 0.0])
+    """
+
+    def __init__(
+        self,
+        params: Tree,
+        optimizer: optax.GradientTransformation,
+        *,
+        workers: int,
+        policy: StalenessPolicy = _NO_POLICY,
+    ) -> None:
+        optimizer = arguments.transformation("optimizer", optimizer)
+        if found := find_states(jax.eval_shape(optimizer.init, intake.shapes_of(params))):
+            raise ValueError(
+                f"ParameterServer takes a plain optax optimizer, but got {found[0].method}. Pass "
+                "its inner optimizer, or use fit(protocol='parameter_server')."
+            )
+        arguments.instance("policy", policy, StalenessPolicy)
+        workers = arguments.whole_number("workers", workers)
+        self._server = Server(Synchronous(optimizer), params, workers, policy)
+
+    def pull(self, worker_id: int) -> tuple[Tree, int]:
+        """Returns the parameters, on the worker's device, and their version.
+
+        They never change afterwards; do not donate them. With `max_lead`, this is where a worker
+        that is too far ahead waits.
+        """
+        intake.check_worker_id(worker_id, self._server.workers)
+        self._server.wait(worker_id, for_quorum=False)
+        params, version = self._server.pull(worker_id)
+        return intake.to_device(params, intake.device_for(worker_id)), version
+
+    def push(self, worker_id: int, grads: Tree, version: int) -> bool:
+        """Hands in gradients computed at `version`, and returns False if they were too stale.
+
+        It never waits. Under a quorum, all of a worker's pushes join the open round's mean.
+
+        Raises:
+            ValueError: If `grads` is misshapen or not finite, `version` is yet to come, or the
+                worker has left. Nothing changes then.
+        """
+        intake.check_worker_id(worker_id, self._server.workers)
+        version = arguments.whole_number("version", version, minimum=0)
+        if worker_id not in self._server.live:
+            raise ValueError(f"Worker {worker_id} has left, so it cannot push. Call leave last.")
+        return self._server.push(worker_id, 0, grads, version, None).accepted
+
+    def leave(self, worker_id: int) -> None:
+        """Stops others from waiting for this worker. Call it in a `finally` block."""
+        intake.check_worker_id(worker_id, self._server.workers)
+        self._server.leave(worker_id)
+
+    def get_step(self) -> int:
+        """The optimizer's steps so far, which is the parameters' version."""
+        return self._server.version
+
+    def metrics(self) -> dict[str, Any]:
+        """Counts of `pushes` and those `dropped`, the `staleness` histogram, waits and bytes."""
+        return self._server.metrics()

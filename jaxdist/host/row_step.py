@@ -1,0 +1,155 @@
+"""A Hogwild step as reads and writes of numbered buffers, whatever memory holds those."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxdist import trees
+from jaxdist.algorithms.hogwild import Hogwild
+from jaxdist.host.clock import set_clock
+from jaxdist.rule import Context
+from jaxdist.sparse import rowwise
+from jaxdist.sparse.gradients import row_gradients
+from jaxdist.sparse.program import Patterns, Program, find_tables
+from jaxdist.sparse.rows import RowSparse, is_deferred
+from jaxdist.trees import Tree
+
+
+class Write(NamedTuple):
+    """Parameters get `values` added. Optimizer state becomes `values`, having been read as `old`."""
+
+    indices: jax.Array | None
+    values: jax.Array
+    old: jax.Array | None = None
+
+
+# By buffer. Indices of None mean all of it.
+Reads: TypeAlias = dict[int, Any]
+Writes: TypeAlias = dict[int, Write]
+
+
+class Memory(NamedTuple):
+    """`read(carry, reads) -> (carry, values)` and `write(carry, writes) -> carry`, both traced."""
+
+    read: Callable[[Tree, Reads], tuple[Tree, dict[int, jax.Array]]]
+    write: Callable[[Tree, Writes], Tree]
+
+
+class RowStep:
+    """The buffers are the parameters, then the optimizer state that follows their rows.
+
+    The rest of the state, such as step counts, is `private`: a dict by place among its leaves.
+    """
+
+    def __init__(self, rule: Hogwild, like: Tree) -> None:
+        self._rule, self._lazy = rule, rule.inner.update.__self__
+        self._like, self._state = like, jax.eval_shape(rule.inner.init, like)
+        self._leaves = jax.tree.leaves(like)
+        owners = rowwise.owners(rule.inner, like)
+        shared = [i for i, owner in enumerate(owners) if owner is not None]
+        self._buffer_of = {i: len(self._leaves) + n for n, i in enumerate(shared)}
+        self._owner_of = {i: i for i in range(len(self._leaves))}
+        self._owner_of |= {buffer: owners[i] for i, buffer in self._buffer_of.items()}
+        self.state_key = (jax.tree.structure(self._state), tuple(shared))
+
+    def init(self, params: Tree) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+        """The shared state's buffers, and the private state."""
+        state = self._rule.inner.init(params)
+        leaves = jax.tree.leaves(trees.keep_dtypes(state, state))
+        private = {i: leaf for i, leaf in enumerate(leaves) if i not in self._buffer_of}
+        return [leaves[i] for i in self._buffer_of], private
+
+    def init_private(self) -> dict[int, jax.Array]:
+        return jax.jit(lambda: self.init(jax.tree.map(jnp.zeros_like, self._like))[1])()
+
+    def reads(self, indices: dict[int, Any]) -> Reads:
+        """What a step needs, given the rows of each leaf that is a table."""
+        return {buffer: indices.get(owner) for buffer, owner in self._owner_of.items()}
+
+    def writes(
+        self, values: dict[int, Any], private: Tree, grads: list[Any], context: Context, clock: Any
+    ) -> tuple[Writes, Tree]:
+        """Steps on `values`, as read. A leaf whose gradient is None is left alone."""
+        given = [
+            jnp.zeros_like(like) if g is None else g
+            for g, like in zip(grads, self._leaves, strict=True)
+        ]
+        structure: Any = jax.tree.structure(self._like)
+        indices: dict[int, jax.Array] = {}
+        if any(map(is_deferred, given)):
+            plan = self._lazy.plan(structure.unflatten(given), self._state, self._like, {})
+            for i in filter(lambda i: is_deferred(given[i]), range(len(given))):
+                indices[i], given[i] = plan.compact(given[i])
+
+        params = [values[i].astype(like.dtype) for i, like in enumerate(self._leaves)]
+        state = [
+            private[i] if i in private else values[self._buffer_of[i]].astype(like.dtype)
+            for i, like in enumerate(jax.tree.leaves(self._state))
+        ]
+        before = set_clock(jax.tree.unflatten(jax.tree.structure(self._state), state), clock)
+        update, new = self._rule.step(
+            before, structure.unflatten(params), structure.unflatten(given), context
+        )
+        steps, new = jax.tree.leaves(update), jax.tree.leaves(trees.keep_dtypes(new, before))
+        dense = self._rule.send(
+            None, {i: u for i, u in enumerate(steps) if i not in indices}, None, context
+        )
+
+        writes = {
+            i: Write(indices.get(i), dense.get(i, u).astype(values[i].dtype))
+            for i, u in enumerate(steps)
+        }
+        for i, buffer in self._buffer_of.items():
+            old = values[buffer]
+            writes[buffer] = Write(
+                indices.get(self._owner_of[buffer]), new[i].astype(old.dtype), old
+            )
+        writes = {
+            buffer: w for buffer, w in writes.items() if grads[self._owner_of[buffer]] is not None
+        }
+        return writes, {i: new[i] for i in private}
+
+    def train(
+        self,
+        memory: Memory,
+        carry: Tree,
+        private: Tree,
+        loss_fn: Callable[[Tree], jax.Array],
+        tables: Patterns | None,
+        context: Context,
+        clock: Any,
+    ) -> tuple[Tree, Tree, jax.Array]:
+        """One step on `loss_fn(params)`: one read of all that it needs, and one write."""
+        names = {} if tables is None else find_tables(self._like, tables)
+        program = Program(loss_fn, self._like, names)
+
+        def read(place: int, rows: Any = None) -> jax.Array:
+            return memory.read(carry, {place: rows})[1][place].astype(self._leaves[place].dtype)
+
+        # XLA drops these reads, unless an index depends on the model itself.
+        leaves = [None if i in names else read(i) for i in range(len(self._leaves))]
+        indices = program.indices(leaves, read, program.refuse_whole)
+        carry, values = memory.read(carry, self.reads(indices))
+        inputs = [values[i].astype(like.dtype) for i, like in enumerate(self._leaves)]
+        loss, grads = row_gradients(program, inputs, indices)
+        writes, private = self.writes(values, private, grads, context, clock)
+        return memory.write(carry, writes), private, loss
+
+    def leaves_of(self, grads: Tree) -> list[Any]:
+        """A user's gradients in the order of the buffers, checked."""
+        found = trees.by_path(grads, lambda x: x is None or is_deferred(x))
+
+        def if_given(path: trees.Path, like: Any) -> Any:
+            return (
+                None if any(found.get(path[:n], 0) is None for n in range(len(path) + 1)) else like
+            )
+
+        wanted = trees.map_with_path(if_given, self._like)
+        trees.check_same_shapes("the gradients", grads, "the parameters", wanted)
+        return [found.get(path) for path in trees.by_path(self._like)]
+
+
+def rows_of(grads: list[Any]) -> dict[int, jax.Array]:
+    return {i: g.flat()[0] for i, g in enumerate(grads) if isinstance(g, RowSparse)}

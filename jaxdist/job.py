@@ -1,0 +1,89 @@
+"""A checked request to train, as every protocol receives it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist import trees
+from jaxdist.data import BatchSource
+from jaxdist.sparse.gradients import row_gradients, sparse_value_and_grad
+from jaxdist.sparse.program import Patterns, Program, find_tables
+from jaxdist.sparse.rows import RowSparse, at_rows
+from jaxdist.trees import Tree
+
+# What one batch needs of the model: the dense leaves and the tables' rows, and those rows' indices.
+View: TypeAlias = tuple[list[jax.Array], dict[int, jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    loss_fn: Callable[..., jax.Array]
+    params: Tree
+    optimizer: optax.GradientTransformationExtraArgs
+    batches: BatchSource
+    steps: int
+    key: jax.Array | None
+    tables: Patterns | None
+    tolerates_nonfinite: bool
+
+    def loss_and_grads(
+        self, params: Tree, batch: Tree, worker: Any, step: Any
+    ) -> tuple[jax.Array, Tree]:
+        grad = jax.value_and_grad(self.loss_fn)
+        if self.tables is not None:
+            grad = sparse_value_and_grad(self.loss_fn, tables=self.tables)
+        return grad(params, batch, *self.keys(worker, step))
+
+    def keys(self, worker: Any, step: Any) -> list[jax.Array]:
+        """The loss's last argument, if it takes a key."""
+        if self.key is None:
+            return []
+        return [jax.random.fold_in(jax.random.fold_in(self.key, worker), step)]
+
+    def look_up(self, params: Tree, *request: Any) -> View:
+        """The half of `loss_and_grads` that runs where the tables are."""
+        program, leaves = self._program(*request), jax.tree.leaves(params)
+
+        def read(place: int, indices: jax.Array) -> jax.Array:
+            return at_rows(leaves[place], indices).get()
+
+        indices = program.indices(leaves, read, program.refuse_whole)
+        return [
+            read(i, indices[i]) if i in indices else x.copy() for i, x in enumerate(leaves)
+        ], indices
+
+    def loss_and_rows(self, view: View, *request: Any) -> tuple[jax.Array, Tree]:
+        """The half that runs on the worker."""
+        loss, grads = row_gradients(self._program(*request), *view)
+        return loss, jax.tree.unflatten(jax.tree.structure(self.params), grads)
+
+    def as_params(self, view: View) -> Tree:
+        """Parameters for a `lazy` optimizer, with the rows that the gradients have."""
+        leaves = [
+            RowSparse(view[1][i], x, len(table)) if i in view[1] else x
+            for i, (x, table) in enumerate(zip(view[0], jax.tree.leaves(self.params), strict=True))
+        ]
+        return jax.tree.unflatten(jax.tree.structure(self.params), leaves)
+
+    def _program(self, batch: Tree, worker: Any, step: Any) -> Program:
+        assert self.tables is not None
+        like = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(trees.dtype_of(x))),
+            self.params,
+        )
+        keys, names = self.keys(worker, step), find_tables(like, self.tables)
+        return Program(lambda params: self.loss_fn(params, batch, *keys), like, names)
+
+
+def check_loss(worker: int, step: int, loss: float) -> None:
+    if not math.isfinite(loss):
+        raise FloatingPointError(
+            f"The loss is {loss} on worker {worker} at step {step}. Check the data for NaNs, "
+            "lower the learning rate or clip the gradients; to step over bad batches, wrap the "
+            "optimizer in jaxdist.skip_nonfinite."
+        )
