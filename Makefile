@@ -12,7 +12,7 @@ test: $(VENV)/.has-dev
 	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.has-dev
-	$(PYTEST) -m slow
+	tests/sandbox $(PYTEST) --dist loadfile -m slow
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -24,6 +24,6 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
 # One stamp an extra, so that each target installs only what it needs.
-$(VENV)/.has-%: pyproject.toml | $(BIN)/uv
+$(VENV)/.has-%: pyproject.toml setup.py jaxdist/host/kernel.cc | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$*]"
 	touch $@

@@ -190,7 +190,7 @@ class Lockstep:
             local = trees.map_keys(lambda key: _first_workers_key(key, group), state.local)
             update, new = step(trees.keep_dtypes(mean, grads), local)
             return update, new._replace(
-                local=trees.map_keys(lambda key: trees.fold_in(key, context.worker), new.local),
+                local=trees.own_keys(new.local, context.worker),
                 center=trees.widen(optax.apply_updates(params, update)),
                 traffic=state.traffic.after_exchange(group.sent, group.received),
             )

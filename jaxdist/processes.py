@@ -53,7 +53,7 @@ def from_first(tree: Tree) -> Tree:
     )
     raw, start = np.asarray(multihost_utils.broadcast_one_to_all(raw), np.uint8), 1
     for i, x in own.items():
-        value = raw[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+        value: Any = raw[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
         leaves[i] = (
             jax.random.wrap_key_data(value, dtype=leaves[i].dtype)
             if trees.is_key(leaves[i])
@@ -64,7 +64,7 @@ def from_first(tree: Tree) -> Tree:
 
 
 def join_columns(own: np.ndarray, columns: Sequence[int], count: int) -> np.ndarray:
-    """A table of `count` columns, of which this process has `columns`. Every process must call it."""
+    """A table of `count` columns, of which this process has `columns`. All must call it."""
     if len(columns) == count:
         return own
     table = np.zeros((len(own), count), np.float32)

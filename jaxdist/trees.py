@@ -16,6 +16,11 @@ def dtype_of(leaf: Any) -> Any:
     return leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
 
 
+def has_x64() -> bool:
+    """Whether this thread computes in 64 bits, a setting that new threads do not inherit."""
+    return jnp.result_type(float) == np.float64
+
+
 def is_key(leaf: Any) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
 
@@ -33,13 +38,18 @@ def map_keys(fn: Callable[[jax.Array], jax.Array], tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: fn(leaf) if is_key(leaf) else leaf, tree)
 
 
+def own_keys(tree: Tree, worker: Any) -> Tree:
+    """`tree` with PRNG keys that differ from those of other workers."""
+    return map_keys(lambda key: fold_in(key, worker), tree)
+
+
 def widen(tree: Tree) -> Tree:
     """Raises floats to float32 at least, so that sums neither overflow nor stall."""
     return map_floats(lambda x: jnp.asarray(x, jnp.promote_types(jnp.result_type(x), "f4")), tree)
 
 
 def wide_zeros(tree: Tree) -> Tree:
-    return jax.tree.map(jnp.zeros_like, widen(tree))
+    return widen(jax.tree.map(jnp.zeros_like, tree))
 
 
 def scale(tree: Tree, factor: Any) -> Tree:

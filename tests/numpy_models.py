@@ -52,6 +52,23 @@ class Summed(Synchronous):
         return x + self.inner(g).sum(0)
 
 
+class Delayed(Synchronous):
+    def __init__(self, inner, delays, factors=1.0, strength=0.0):
+        super().__init__(inner)
+        self.delays, self.strength, self.past = delays, strength, []
+        self.factors = np.broadcast_to(factors, len(delays))
+
+    def step(self, x, g):
+        self.exchanges += 1
+        self.past.insert(0, (x, g))
+        arrived = np.zeros_like(g)
+        for worker, delay in enumerate(self.delays):
+            if delay < len(self.past):
+                then, late = (values[worker] for values in self.past[delay])
+                arrived[worker] = late + self.strength * late**2 * (x[worker] - then)
+        return x + self.factors.mean() * self.inner(np.average(arrived, 0, self.factors))
+
+
 class Elastic(Model):
     def __init__(self, inner, period, beta=0.9):
         self.inner, self.period, self.beta = inner, period, beta

@@ -1,8 +1,11 @@
 """Ways to run a step on every worker, and to look inside compiled programs."""
 
+import concurrent.futures
 import contextlib
 import math
 import re
+import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -109,3 +112,28 @@ def _bytes_of(shapes):
         math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8
         for bits, dims in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shapes)
     )
+
+
+def in_threads(count, work, timeout=300):
+    """Runs work(0) to work(count - 1) at once, switching as often as Python can."""
+    barrier, interval = threading.Barrier(count), sys.getswitchinterval()
+    futures = [concurrent.futures.Future() for _ in range(count)]
+
+    def guarded(i):
+        try:
+            barrier.wait(timeout)
+            futures[i].set_result(work(i))
+        except BaseException as error:
+            futures[i].set_exception(error)
+
+    sys.setswitchinterval(1e-6)
+    try:
+        threads = [threading.Thread(target=guarded, args=(i,), daemon=True) for i in range(count)]
+        for thread in threads:
+            thread.start()
+        results = [future.result(timeout) for future in futures]
+        for thread in threads:
+            thread.join()
+        return results
+    finally:
+        sys.setswitchinterval(interval)

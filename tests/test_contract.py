@@ -43,6 +43,10 @@ CASES = {
         lambda: model.Sharing(model.Sgd(0.3, 0.5), 0.25),
     ),
     "hogwild": (jaxdist.hogwild(ADAM), lambda: model.Summed(model.Adam(0.1))),
+    "delayed": (
+        jaxdist.delayed(ADAM, delay=[0, 1, 2, 3], compensation=jaxdist.staleness.inverse),
+        lambda: model.Delayed(model.Adam(0.1), [0, 1, 2, 3], factors=[1, 1, 1 / 2, 1 / 3]),
+    ),
     "accumulate": (
         jaxdist.accumulate(jaxdist.synchronous(ADAM), 3),
         lambda: model.Accumulated(model.Synchronous(model.Adam(0.1)), 3),
@@ -52,7 +56,7 @@ CASES = {
         lambda: model.Skipping(model.Local(model.Adam(0.1), 2, nesterov)),
     ),
 }
-EVERY_STEP = {"synchronous", "gradient_sharing", "hogwild"}
+EVERY_STEP = {"synchronous", "gradient_sharing", "hogwild", "delayed"}
 
 each_case = pytest.mark.parametrize("case", CASES)
 
@@ -147,8 +151,8 @@ def test_any_tree_keeps_its_types(case):
             "dtypes": [jnp.ones(3, dtype) for dtype in ("bfloat16", "f2", "f4", "f8")],
             "odd": (jnp.ones((), "f4"), jnp.ones((0, 2), "f4"), None),
         }
-        before = stack((params, tx.init(params)), 2)
-        after = run(tx, params, [stack(params, 2)] * 3)
+        before = stack((params, tx.init(params)), WORKERS)
+        after = run(tx, params, [stack(params, WORKERS)] * 3)
         assert jax.tree.map(jax.typeof, after) == jax.tree.map(jax.typeof, before)
         evaluated = jaxdist.eval_params(after[1], after[0])
         assert jax.tree.map(jax.typeof, evaluated) == jax.tree.map(jax.typeof, params)
@@ -160,7 +164,7 @@ def test_parameters_and_state_can_be_donated_straight_after_init(case):
     tx, params = CASES[case][0], {"w": jnp.ones(3)}
 
     def step(params, state):
-        result = MAPS["vmap"](stepper(tx), 1)(*stack((params, state, params), 1))
+        result = MAPS["vmap"](stepper(tx), WORKERS)(*stack((params, state, params), WORKERS))
         return jax.tree.map(lambda x: x[0], result)
 
     _, state = jax.jit(step, donate_argnums=(0, 1))(params, tx.init(params))
@@ -179,4 +183,4 @@ def test_an_unbound_axis_is_named(case):
 def test_a_mismatched_gradient_is_named(case):
     tx, params = CASES[case][0], {"w": jnp.ones((3, 2))}
     with pytest.raises(ValueError, match=r"Leaf w is \(3, 1\) in the gradients but \(3, 2\)"):
-        run(tx, params, [{"w": jnp.ones((2, 3, 1))}])
+        run(tx, params, [{"w": jnp.ones((WORKERS, 3, 1))}])

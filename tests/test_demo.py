@@ -18,6 +18,21 @@ def test_the_table_and_the_plot(tmp_path, capsys):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_straggler_under_another_protocol(capsys):
+    options = [
+        "--steps",
+        "30",
+        "--methods",
+        "synchronous",
+        "--straggler",
+        "--protocol",
+        "PARAMETER_SERVER",
+    ]
+    main(options)
+    alone, together = (float(row.split()[-4]) for row in capsys.readouterr().out.splitlines()[-2:])
+    assert together < alone < 4
+
+
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 )

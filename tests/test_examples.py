@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
@@ -26,7 +27,7 @@ def figure(name, output):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["flax_linen", "flax_nnx", "haiku_pmap", "equinox_fit", "shard_map"]
+    "name", ["flax_linen", "flax_nnx", "haiku_pmap", "equinox_fit", "shard_map", "worker_loops"]
 )
 def test_digits_are_learned(name):
     assert figure("accuracy", python(EXAMPLES / f"{name}.py").stdout) > 0.87
@@ -43,3 +44,35 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has starte
 print(jax.device_count())
 """
     assert python("-c", code).stdout == "3\n"
+
+
+@pytest.mark.slow
+def test_word_vectors_beat_knowing_only_how_rare_a_neighbour_is():
+    chance = -np.log(1 / 4) - 3 * np.log(3 / 4)
+    assert figure("loss", python(EXAMPLES / "word_vectors.py").stdout) < 0.8 * chance
+
+
+@pytest.mark.slow
+def test_the_linear_classifier_finds_a_planted_rule(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [np.unique(rng.integers(1, 100, rng.integers(20))) for _ in range(3000)]
+    lines = [f"{int((row % 2 - 0.5).sum() > 0)} " + " ".join(f"{i}:1" for i in row) for row in rows]
+    (tmp_path / "data").write_text("\n".join(lines))
+    assert (
+        figure("accuracy", python(EXAMPLES / "linear_classifier.py", tmp_path / "data").stdout)
+        > 0.95
+    )
+
+
+@pytest.mark.slow
+def test_matrix_factorisation_finds_planted_tastes(tmp_path):
+    users, items = np.random.default_rng(0).normal(size=(2, 70, 2))
+    lines = [f"u{u},i{i},{rating:.2f}" for (u, i), rating in np.ndenumerate(users @ items.T)]
+    (tmp_path / "data").write_text("\n".join(["user,item,rating", *lines]))
+    printed = python(EXAMPLES / "matrix_factorisation.py", tmp_path / "data").stdout
+    assert figure("RMSE", printed) < figure("mean", printed) / 3
+    (tmp_path / "data").write_text("\n".join([*lines, "u1,i1,five"]))
+    assert (
+        "Line 4901"
+        in python(EXAMPLES / "matrix_factorisation.py", tmp_path / "data", check=False).stderr
+    )

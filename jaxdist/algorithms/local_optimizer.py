@@ -4,6 +4,7 @@ import optax
 
 from jaxdist import arguments
 from jaxdist.rule import Context, Rule
+from jaxdist.sparse.rows import explaining
 from jaxdist.trees import Tree
 
 
@@ -17,4 +18,5 @@ class LocalOptimizerRule(Rule):
         return self.inner.init(params)
 
     def step(self, local: Tree, params: Tree, grads: Tree, context: Context) -> tuple[Tree, Tree]:
-        return self.inner.update(grads, local, params, **context.extra)
+        with explaining(grads):
+            return self.inner.update(grads, local, params, **context.extra)

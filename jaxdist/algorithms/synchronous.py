@@ -9,6 +9,7 @@ from jaxdist.codecs.exchange import AnyCodec
 from jaxdist.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.lockstep import from_rule
 from jaxdist.rule import Context, Rule
+from jaxdist.sparse.rows import explaining
 from jaxdist.trees import Tree
 
 
@@ -27,7 +28,8 @@ class Synchronous(Rule):
         mean = trees.divide(total, count)
         if center is not None:
             mean = trees.keep_dtypes(mean, center)
-        return self.inner.update(mean, shared, center, **context.extra)
+        with explaining(mean):
+            return self.inner.update(mean, shared, center, **context.extra)
 
 
 def synchronous(

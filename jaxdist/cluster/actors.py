@@ -17,7 +17,7 @@ from jaxdist.trees import Tree
 
 
 class Caller(NamedTuple):
-    """Who makes a call. A worker's `incarnation` grows with each start, `sequence` with each call."""
+    """Who calls. A worker's `incarnation` grows with each start, `sequence` with each call."""
 
     worker: int
     incarnation: int

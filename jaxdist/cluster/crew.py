@@ -7,8 +7,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
+from jaxdist import trees
 from jaxdist.cluster.actors import ServerActor, WorkerActor, to_host
 from jaxdist.host.plan import Plan
 
@@ -51,10 +50,8 @@ class Crew:
         self._ray = running_ray()
         self._options = _actor_options(self._ray, resources, plan.workers)
         job = dataclasses.replace(plan.job, params=to_host(plan.job.params))
-        self._arguments = (
-            self._ray.put(dataclasses.replace(plan, job=job)),
-            jax.config.jax_enable_x64,
-        )  # type: ignore[attr-defined]
+        x64 = trees.has_x64()
+        self._arguments = self._ray.put(dataclasses.replace(plan, job=job)), x64
         self._size, self._run, self._numbers = (
             plan.workers,
             uuid.uuid4().hex[:8],
@@ -83,7 +80,7 @@ class Crew:
         """Also starts the workers' processes, so that all load JAX at the same time."""
         if self.server:
             self._ray.kill(self.server)
-        # A thread for each worker, as many for calls of dead ones that still wait, and the driver's.
+        # Threads for the workers, for calls of dead ones that still wait, and for the driver.
         self.server = self._start(
             ServerActor, "server", {"num_cpus": 0, "max_concurrency": 8 * self._size + 4}
         )
@@ -170,8 +167,8 @@ def _actor_options(ray: Any, resources: Mapping[str, float] | None, workers: int
     for name, amount in resources.items():
         if amount * workers > total.get(name, 0) + 1e-6:
             raise ValueError(
-                f"{workers} workers with {amount} {name} each need more than the {total.get(name, 0):g} "
-                "that this Ray has. Lower workers or worker_resources, or add nodes first."
+                f"{workers} workers with {amount} {name} each need more than the "
+                f"{total.get(name, 0):g} that this Ray has. Ask for less, or add nodes first."
             )
     custom = dict(resources)
     named = {

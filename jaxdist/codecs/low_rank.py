@@ -42,7 +42,7 @@ class PowerSGD:
         total = feedback.spoil(with_filled_leaves(state.residual, totals), vetoes > 0)
         return total, feedback.keep(state._replace(codec=tuple(states)), unsent)
 
-    def _first_basis(self, leaf: jax.Array) -> jax.Array | None:
+    def _first_basis(self, leaf: jax.Array) -> Tree:
         """The same on every worker; None for a leaf that is smaller whole."""
         *leading, columns = jnp.shape(leaf) or (1,)
         if self.rank * (math.prod(leading) + columns) >= jnp.size(leaf):

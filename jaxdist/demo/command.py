@@ -10,8 +10,11 @@ from collections.abc import Sequence
 
 import jax
 
+import jaxdist
+from jaxdist import arguments
 from jaxdist.demo import methods
 from jaxdist.demo.run import BATCH_SIZE, Run, train
+from jaxdist.demo.straggler import STEP_SECONDS
 from jaxdist.demo.text import Corpus, read_text
 
 _ROW = "{:<20}{:>15}{:>13}{:>9}"
@@ -36,7 +39,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", type=pathlib.Path, metavar="FILE", help="in any encoding (Python's help topics)")
     add("--workers", type=_count, default=4, metavar="N", help="the number of workers (4)")
     add("--steps", type=_count, default=2000, metavar="N", help="steps per worker (2000)")
-    add("--methods", nargs="+", metavar="NAME", help=f"any of: {', '.join(methods.METHODS)} (all)")
+    add("--methods", nargs="+", metavar="NAME", help=f"all, or any of: {', '.join(methods.NAMES)}")
+    protocols = [str(protocol) for protocol in jaxdist.CommunicationProtocol]
+    add("--protocol", type=str.lower, choices=protocols, default=protocols[0], help="(synchronous)")
+    add(
+        "--straggler",
+        type=float,
+        nargs="?",
+        const=5.0,
+        metavar="X",
+        help=f"pace steps to {STEP_SECONDS * 1000:g} ms, and make one worker X times slower (5)",
+    )
     add("--plot", type=pathlib.Path, metavar="FILE", help="draw loss against steps and bytes")
     add("--seed", type=int, default=0, metavar="N", help="seeds the model and the data order (0)")
     return parser
@@ -48,18 +61,22 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _chosen_methods(given: list[str] | None) -> list[str]:
-    names = " ".join(given or methods.METHODS).replace(",", " ").split()
+def _chosen_methods(given: list[str] | None, lockstep: bool) -> list[str]:
+    names = " ".join(given or methods.DEFAULTS).replace(",", " ").split()
+    known = [name for name in methods.NAMES if lockstep or name not in methods.LOCKSTEP_ONLY]
+    if names == ["all"]:
+        return known
     for name in names:
-        if name not in methods.METHODS:
-            raise ValueError(
-                f"There is no method {name!r}. Pick from {', '.join(methods.METHODS)}."
-            )
+        if name not in known:
+            raise ValueError(f"This protocol has no method {name!r}. Pick from {', '.join(known)}.")
     return list(dict.fromkeys(names))
 
 
 def _compare(options: argparse.Namespace) -> None:
-    names, corpus = _chosen_methods(options.methods), Corpus.of(read_text(options.text))
+    lockstep = options.protocol == "synchronous"
+    names, corpus = _chosen_methods(options.methods, lockstep), Corpus.of(read_text(options.text))
+    if options.straggler is not None:
+        arguments.number_between("--straggler", options.straggler, 1, closed="[")
     if len(corpus.train) < options.workers * BATCH_SIZE:
         raise ValueError(f"The text is too short for {options.workers} workers. Use fewer.")
     if options.plot:
@@ -74,22 +91,26 @@ def _compare(options: argparse.Namespace) -> None:
         jax.config.update("jax_num_cpu_devices", min(options.workers, os.cpu_count() or 1))
     print(
         f"{len(corpus.train):,} training examples, {options.steps:,} steps of {BATCH_SIZE}, "
-        f"{options.workers} workers on {jax.default_backend()}\n"
+        f"{options.workers} workers on {jax.default_backend()}, {options.protocol}\n"
     )
     print(_ROW.format("method", "held-out loss", "bytes sent", "seconds"), flush=True)
 
-    adam = methods.adam(options.steps)
-    entrants = [("one worker", adam, 1)]
-    entrants += [(name, methods.METHODS[name](adam), options.workers) for name in names]
+    steps = options.steps
+    entrants = [("one worker", methods.adam(steps), 1)]
+    entrants += [
+        (name, methods.recommended(name, steps, lockstep), options.workers) for name in names
+    ]
     runs: dict[str, Run] = {}
     for name, optimizer, workers in entrants:
         runs[name] = train(
             corpus,
             optimizer,
-            steps=options.steps,
+            steps=steps,
             workers=workers,
             seed=options.seed,
             points=20 if options.plot else 1,
+            protocol=options.protocol if name in names else "synchronous",
+            straggler=options.straggler if name in names else options.straggler and 1,
         )
         _, sent, seconds, loss = runs[name].final
         print(_ROW.format(name, f"{loss:.3f}", _size(sent), f"{seconds:.1f}"), flush=True)

@@ -1,35 +1,56 @@
 """The methods that the demo compares, with settings that suit a short run."""
 
-import functools
-from collections.abc import Callable
+from typing import Any
 
 import optax
 
 import jaxdist
 from jaxdist import codecs
 
-Method = Callable[[optax.GradientTransformation], optax.GradientTransformation]
-
 LEARNING_RATE = 8e-3
-
-_diloco = functools.partial(
-    jaxdist.diloco, sync_every=50, outer_learning_rate=1.0, outer_momentum=0.6
+LOCKSTEP_ONLY = ("power_sgd",)
+NAMES = (
+    *("synchronous", "elastic_averaging", "local_sgd", "diloco", "diloco_4bit", "streaming_diloco"),
+    *("gradient_sharing", "threshold", "top_k", "power_sgd"),
 )
-
-METHODS: dict[str, Method] = {
-    "synchronous": jaxdist.synchronous,
-    "elastic_averaging": lambda adam: jaxdist.elastic_averaging(adam, sync_every=10),
-    "local_sgd": lambda adam: jaxdist.local_sgd(adam, sync_every=50),
-    "diloco": _diloco,
-    "diloco_4bit": lambda adam: _diloco(adam, codec=codecs.quantize(4)),
-    "streaming_diloco": lambda adam: _diloco(adam, codec=codecs.quantize(4), fragments=2),
-    "gradient_sharing": jaxdist.gradient_sharing,
-    "threshold": lambda adam: jaxdist.synchronous(adam, codec=codecs.threshold()),
-    "top_k": lambda adam: jaxdist.synchronous(adam, codec=codecs.top_k(0.005)),
-    "power_sgd": lambda adam: jaxdist.synchronous(adam, codec=codecs.power_sgd(4)),
-}
+DEFAULTS = ("synchronous", "elastic_averaging", "diloco", "diloco_4bit", "gradient_sharing")
 
 
-def adam(steps: int, learning_rate: float = LEARNING_RATE) -> optax.GradientTransformation:
+def adam(steps: int, rate: float = LEARNING_RATE, b1: float = 0.9) -> optax.GradientTransformation:
     """Adam with a warm-up and a cosine decay."""
-    return optax.adam(optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps))
+    return optax.adam(optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps), b1=b1)
+
+
+def recommended(name: str, steps: int, lockstep: bool = True) -> optax.GradientTransformation:
+    """The method called `name`, around an Adam that suits it."""
+    # Error feedback delays updates already, and top-k the longest, so it wants less momentum.
+    inner = adam(steps, 1.5 * LEARNING_RATE, b1=0.5) if name == "top_k" else adam(steps)
+    return wrap(name, inner, lockstep)
+
+
+def wrap(
+    name: str, inner: optax.GradientTransformation, lockstep: bool = True
+) -> optax.GradientTransformation:
+    """The method called `name`, around `inner`."""
+    gradient_codecs: dict[str, Any] = {
+        "synchronous": None,
+        "threshold": codecs.threshold(),
+        "top_k": codecs.top_k(0.005),
+        "power_sgd": codecs.power_sgd(4),
+    }
+    if name in gradient_codecs:
+        return jaxdist.synchronous(inner, codec=gradient_codecs[name])
+    if name == "elastic_averaging":
+        return jaxdist.elastic_averaging(inner, sync_every=10)
+    if name == "local_sgd":
+        return jaxdist.local_sgd(inner, sync_every=50)
+    if name == "gradient_sharing":
+        return jaxdist.gradient_sharing(inner)
+    return jaxdist.diloco(
+        inner,
+        sync_every=50,
+        outer_learning_rate=1.0 if lockstep else 0.5,
+        outer_momentum=0.6,
+        fragments=2 if name == "streaming_diloco" else 1,
+        codec=None if name == "diloco" else codecs.quantize(4),
+    )

@@ -8,7 +8,9 @@ import jax
 import optax
 
 import jaxdist
+from jaxdist.data import batch_source
 from jaxdist.demo import model
+from jaxdist.demo.straggler import paced
 from jaxdist.demo.text import Corpus
 
 BATCH_SIZE = 64
@@ -43,11 +45,13 @@ def train(
     workers: int,
     seed: int = 0,
     points: int = 1,
+    straggler: float | None = None,
     **options: Any,
 ) -> Run:
     """Trains with `jaxdist.fit`, which gets `options`, evaluating about `points` times."""
     curve: list[Point] = []
     params = model.init(jax.random.key(seed), corpus.symbols)
+    batches = batch_source(corpus.train, workers, BATCH_SIZE, seed)
     start = time.perf_counter()
 
     def evaluate(step: int, params: Any, metrics: dict[str, Any]) -> None:
@@ -65,11 +69,9 @@ def train(
         model.loss,
         params,
         optimizer,
-        corpus.train,
+        batches if straggler is None else paced(batches, straggler),
         steps=steps,
         workers=workers,
-        per_worker_batch_size=BATCH_SIZE,
-        seed=seed,
         callback=callback if points > 1 else None,
         **options,
     )

@@ -34,14 +34,14 @@ def read_text(path: pathlib.Path | None) -> bytes:
         raw = path.read_bytes()
     except OSError as error:
         raise ValueError(
-            f"Cannot read {path}: {error.strerror}. Give --text a text file."
+            f"Cannot read {path}: {error.strerror}. Give the path of a text file."
         ) from None
     if encoding := _unicode_encoding(raw):
         raw = raw.decode(encoding, errors="replace").encode()
     text = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if len(text) < MIN_BYTES:
         problem = f"is too short, at {len(text)} bytes" if text else "is empty"
-        raise ValueError(f"{path} {problem}. Give --text a file of {MIN_BYTES} bytes or more.")
+        raise ValueError(f"{path} {problem}. Give a file of {MIN_BYTES} bytes or more.")
     return text
 
 

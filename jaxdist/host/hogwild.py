@@ -138,7 +138,7 @@ class Hogwild:
         count: int,
         clock: tuple[int, int] | None,
     ) -> np.ndarray:
-        """The first `count` batches. `clock` is the run's total of steps so far, and its workers."""
+        """The first `count` batches. `clock` is the run's steps so far, and its workers."""
         if not count:
             return np.zeros(0, np.float32)
         loop = self._loop(

@@ -76,8 +76,9 @@ def non_finite(what: str) -> NonFiniteError:
 def checked(name: str, tree: Tree, like: Tree, device: Any) -> Tree:
     """`tree` on `device` in the containers of `like`, if it has its shapes and is finite."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_deferred)
-    twins, wanted = jax.tree.flatten(like)
-    if structure != wanted or any(
+    twins = jax.tree.leaves(like)
+    wanted: Any = jax.tree.structure(like)
+    if wanted != structure or any(
         np.shape(x) != y.shape for x, y in zip(leaves, twins, strict=True)
     ):
         trees.check_same_shapes(name, tree, "the parameters", like)

@@ -3,8 +3,10 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Losses(NamedTuple):
@@ -12,7 +14,7 @@ class Losses(NamedTuple):
 
     worker: int
     first_step: int
-    values: Sequence[float]
+    values: list[float] | np.ndarray
 
 
 class Ledger:
@@ -45,7 +47,7 @@ class Ledger:
     def _is_open(self) -> bool:
         return self._stopped or not (self._paused or sum(self.done) - self._read > self._backlog)
 
-    def report(self, worker: int, losses: Sequence[float]) -> None:
+    def report(self, worker: int, losses: list[float] | np.ndarray) -> None:
         with self._changed:
             if len(losses):
                 self._reports.append(Losses(worker, self.done[worker] + 1, losses))

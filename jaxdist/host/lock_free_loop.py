@@ -86,8 +86,9 @@ class LockFreeWorker:
             )
             if not plan.job.tolerates_nonfinite:
                 for i in np.flatnonzero(~np.isfinite(losses)):
-                    check_loss(self._id, first + i, losses[i])
+                    check_loss(self._id, first + int(i), losses[i])
             link.ledger.report(self._id, losses)
+            link.hub.pushes[self._id] += len(losses)
             link.end_step()
             if time.perf_counter() - start < _SECONDS:
                 # A sixteenth of a worker's steps at most, so that short runs are still shared.

@@ -46,8 +46,8 @@ class Arithmetic:
 
     def init(self, params: Tree) -> ReplicaState:
         feedback = tuple(exchange.init(self.codec, part) for part in self.fragments.split(params))
-        own = (None, None) if self.rule.sync_every is None else (params, trees.widen(params))
-        return ReplicaState(*own, self.rule.init_local(params), feedback)
+        own = None if self.rule.sync_every is None else params
+        return ReplicaState(own, trees.widen(own), self.rule.init_local(params), feedback)
 
     def _step(
         self, params: Tree, local: Tree, grads: Tree, when: Any, clock: Any
@@ -90,8 +90,7 @@ class Replica:
     def __init__(self, arithmetic: Arithmetic, worker: int, params: Tree, device: Any) -> None:
         self._math, self.worker, self.device = arithmetic, worker, device
         self.state: ReplicaState = intake.copy_to(arithmetic.init(params), device)
-        own_keys = trees.map_keys(lambda key: trees.fold_in(key, worker), self.state.local)
-        self.state = self.state._replace(local=own_keys)
+        self.state = self.state._replace(local=trees.own_keys(self.state.local, worker))
         self.steps = 0
 
     def share(self, params: Tree, grads: Tree, clock: int | None, push: Push) -> None:

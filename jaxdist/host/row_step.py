@@ -18,7 +18,7 @@ from jaxdist.trees import Tree
 
 
 class Write(NamedTuple):
-    """Parameters get `values` added. Optimizer state becomes `values`, having been read as `old`."""
+    """Parameters get `values` added. Optimizer state goes from `old` to `values`."""
 
     indices: jax.Array | None
     values: jax.Array
@@ -47,7 +47,7 @@ class RowStep:
         self._rule, self._lazy = rule, rule.inner.update.__self__
         self._like, self._state = like, jax.eval_shape(rule.inner.init, like)
         self._leaves = jax.tree.leaves(like)
-        owners = rowwise.owners(rule.inner, like)
+        owners: list[Any] = rowwise.owners(rule.inner, like)
         shared = [i for i, owner in enumerate(owners) if owner is not None]
         self._buffer_of = {i: len(self._leaves) + n for n, i in enumerate(shared)}
         self._owner_of = {i: i for i in range(len(self._leaves))}

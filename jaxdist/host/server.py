@@ -32,7 +32,7 @@ class Reply(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Part:
-    """One fragment, with its open round: `total` of `count` pushes, whose factors sum to `weight`."""
+    """A fragment and its open round: the `total` of `count` pushes with factors of `weight`."""
 
     center: Tree
     shared: Tree
@@ -83,7 +83,7 @@ class Server(Hub):
             static_argnums=1,
         )
         self._meet = jax.jit(self._contribution)
-        self._interim = jax.jit(lambda *args: rule.interim(*args, self._context(0, None)))
+        self._interim = jax.jit(lambda c, total: rule.interim(c, total, self._context(0, None)))
         self._commit = jax.jit(self._stepped, donate_argnums=(0, 1) if look_up else 0)
 
     def pull(self, worker: int, *request: Any) -> tuple[Tree, int]:

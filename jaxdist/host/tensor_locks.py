@@ -26,8 +26,8 @@ class _Shard:
     """Some tensors and their optimizer state, with its own copy of scalars such as step counts."""
 
     def __init__(self, part: Slice, tensors: int) -> None:
-        self.lock, self.values = threading.Lock(), {}
-        self.values: dict[int, jax.Array]
+        self.lock = threading.Lock()
+        self.values: dict[int, jax.Array] = {}
         self.places = part.outputs
 
         def step(params: dict[int, Any], state: dict[int, Any], arguments: dict[int, Any]) -> Any:

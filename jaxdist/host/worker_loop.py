@@ -41,7 +41,7 @@ class Link:
 
 def merge_figures(workers: list[dict[str, Any]]) -> dict[str, Any]:
     """One dict from each worker's `figures`: counts add up, and measures are averaged."""
-    merged = {}
+    merged: dict[str, Any] = {}
     for name, first in workers[0].items() if workers else ():
         values = [figures[name] for figures in workers]
         merged[name] = first if isinstance(first, str) else sum(values)

@@ -73,7 +73,7 @@ def _slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> Lookup | None:
     return Lookup(indices, lambda rows: rows[(slice(None), *spans[1:])])
 
 
-_READERS: dict[str, Callable[..., Lookup | None]] = {
+_READERS: dict[str, Any] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,

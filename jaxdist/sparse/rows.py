@@ -1,7 +1,8 @@
 """Values that stand for a table without costing a table."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -184,6 +185,17 @@ def is_deferred(node: Any) -> bool:
 def sparse_paths(tree: Tree) -> list[str]:
     leaves = trees.by_path(tree, is_leaf=is_deferred)
     return [trees.spell(path) for path, leaf in leaves.items() if is_deferred(leaf)]
+
+
+@contextlib.contextmanager
+def explaining(grads: Tree) -> Iterator[None]:
+    """Says what to do when an optimizer chokes on rows."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if (tables := sparse_paths(grads)) and "lazy" not in str(error):
+            error.add_note(f"Leaf {tables[0]} is a RowSparse. Wrap the optimizer in jaxdist.lazy.")
+        raise
 
 
 def refuse_codec(tree: Tree) -> None:

@@ -35,8 +35,10 @@ _KEEP_ZERO = {
     *("sqrt", "square", "squeeze", "stop_gradient", "sub", "tanh", "transpose"),
 }
 _IDEMPOTENT = {"reduce_and", "reduce_max", "reduce_min", "reduce_or"}
-_MIXING = ("cum", "sort", "rev", "gather", "scatter", "fft", "conv_", "reduce_window", "qr", "svd")
-_MIXING += ("while", "scan", "geqrf", "psum", "all_", "pmax", "pmin", "ppermute")
+_MIXING = (
+    *("all_", "conv_", "cum", "fft", "gather", "geqrf", "pmax", "pmin", "ppermute", "psum", "qr"),
+    *("reduce_window", "rev", "scan", "scatter", "sort", "svd", "while"),
+)
 _WINDOWED = (optax.MultiStepsState, optax.ApplyEvery, optax.contrib.ScheduleFreeState)
 
 

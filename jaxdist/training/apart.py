@@ -8,7 +8,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.checkpoint.storage import Stored
 from jaxdist.host.hub import dealt_again
 from jaxdist.host.ledger import Losses
 from jaxdist.host.plan import Plan
@@ -37,7 +36,7 @@ class Progress:
     def rewind(self) -> None:
         """Goes back to the latest checkpoint, or to the start."""
         plan = self._plan
-        self.stored: Stored | None = self.checkpoints and self.checkpoints.latest(self.budget)
+        self.stored = self.checkpoints.latest(self.budget) if self.checkpoints else None
         self.done = [0] * plan.workers
         if self.stored:
             if self.stored.facts["method"] != plan.rule.name:

@@ -60,12 +60,13 @@ def train(
         )
 
     # Reading a loss one step late keeps the devices busy, but a callback must see its own step.
-    lag, unread = int(reporter.callback is None), []
+    lag = int(reporter.callback is None)
+    unread: list[tuple[int, jax.Array]] = []
     batches = itertools.chain(_stacked_batches(job, workers, start), [_END])
     for step, (batch, following) in enumerate(itertools.pairwise(batches), start + 1):
         last, unflushed = following is _END, None
         if checkpoints and last:
-            # A longer run resumes from after this step but before its exchange; this run, from before it.
+            # The same call resumes from before this step; a longer one from after it, unflushed.
             while unread:
                 read(*unread.pop(0))
             save(step - 1, state)
@@ -92,7 +93,8 @@ def _first_state(
     if stored.facts["workers"] == workers.size:
         state = stored.read("state", workers.replicate(fresh))
     else:
-        state = resize(*stored.read("state", stacked_like(fresh, stored.facts["workers"])), workers)
+        params, opt_state = stored.read("state", stacked_like(fresh, stored.facts["workers"]))
+        state = resize(params, opt_state, workers)
     load_history(stored, reporter)
     return stored.facts["step"], (*state, workers.replicate(stored.facts["step"]))
 

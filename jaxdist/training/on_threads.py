@@ -1,5 +1,6 @@
 """`fit` under the asynchronous and parameter-server protocols, with a thread for each worker."""
 
+import operator
 import threading
 import time
 import warnings
@@ -103,17 +104,14 @@ def _stored_states(plan: Plan, stored: Stored, like: Tree) -> list[Tree]:
     before = len(stored.facts["done"])
     stacked = stored.read("workers", stacked_like(like, before))
     if before == plan.workers:
-        return [jax.tree.map(lambda leaf, i=i: leaf[i], stacked) for i in range(before)]
+        return [jax.tree.map(operator.itemgetter(i), stacked) for i in range(before)]
     merged, factor = merge_workers(stacked), residual_factor(plan.rule.name, before, plan.workers)
     feedback = tuple(
         f and f._replace(residual=trees.scale(f.residual, factor))
         for f in merged.get("feedback", ())
     )
     return [
-        {
-            "local": trees.map_keys(lambda key, i=i: trees.fold_in(key, i), merged["local"]),
-            "feedback": feedback,
-        }  # type: ignore[misc]
+        {"local": trees.own_keys(merged["local"], i), "feedback": feedback}
         for i in range(plan.workers)
     ]
 
@@ -129,7 +127,7 @@ class _Crew:
         self._links, self.unfinished = links, list(range(len(workers)))
         self._errors: list[BaseException] = []
         self._ended: list[int] = []
-        x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        x64 = trees.has_x64()
         self._threads = [
             threading.Thread(
                 target=self._work,

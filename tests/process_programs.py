@@ -1,0 +1,90 @@
+"""What the processes of test_processes.py run: `process_programs.py NAME ADDRESS RANK [ARGUMENT]`."""
+
+import json
+import sys
+
+import jax
+import network
+import numpy as np
+import optax
+import stored_runs
+
+import jaxdist
+from jaxdist import codecs
+
+SGD = optax.sgd(0.1)
+CODECS = {
+    "none": None,
+    "threshold": codecs.threshold(),
+    "top_k": codecs.top_k(0.01),
+    "quantize": codecs.quantize(4),
+    "cast": codecs.cast("bfloat16"),
+    "power_sgd": codecs.power_sgd(8),
+}
+
+
+def every_method():
+    methods = {
+        **{name: (tx, None) for name, tx in stored_runs.METHODS.items()},
+        **{
+            name: (jaxdist.synchronous(SGD, codec=CODECS[name]), None)
+            for name in ("none", "cast", "threshold")
+        },
+        "warm-up": (jaxdist.local_sgd(SGD, sync_every=2, warmup_steps=2), "table"),
+        "rows": (jaxdist.hogwild(SGD), "table"),
+    }
+    # Only process 0's start may count.
+    start = jax.tree.map(lambda x: x + jax.process_index(), stored_runs.START)
+    results = {}
+    for name, (tx, tables) in methods.items():
+        options = {"steps": 9, "workers": 2, "per_worker_batch_size": 1, "tables": tables}
+        result = jaxdist.fit(stored_runs.loss, start, tx, np.arange(8), **options)
+        traffic = [result.metrics[figure] for figure in ("exchanges", "bytes_sent")]
+        results[name] = [
+            *np.ravel(result.params["table"] + 0).tolist(),
+            *result.losses.tolist(),
+            *traffic,
+        ]
+
+    workers = jaxdist.Workers(4, mesh=jax.sharding.Mesh(jax.devices()[:2], ("workers",)))
+    draw = workers.map(lambda key, x: jax.random.uniform(key) * x.sum(), donate=False)
+    keys = workers.replicate(jax.random.key(jax.process_index()))
+    results["by hand"] = [
+        float(workers.consensus(draw(keys, workers.shard(np.repeat(workers.local, 3)))))
+    ]
+    return results
+
+
+def traffic():
+    """For each codec, what the cable counted over what `metrics` reports."""
+    workers, ratios = jaxdist.Workers(), {}
+    grads = workers.shard(
+        np.random.default_rng(jax.process_index()).normal(size=(1000, 1000)).astype("f4")
+    )
+    for name, codec in CODECS.items():
+        tx = jaxdist.synchronous(SGD, codec=codec)
+        step = workers.map(lambda state, grads, tx=tx: (*tx.update(grads, state[1]),))
+        zeros = np.zeros((1000, 1000), "f4")
+        state, readings = workers.replicate((zeros, tx.init(zeros))), []
+        for steps in (2, 40):
+            for _ in range(steps):
+                state = jax.block_until_ready(step(state, grads))
+            readings.append((network.bytes_received(), jaxdist.metrics(state)["bytes_received"]))
+        counted, reported = np.diff(readings, axis=0)[0]
+        ratios[name] = counted / reported
+    return ratios
+
+
+def long_run(folder, workers="2"):
+    def announce(record):
+        print("step", record.step, flush=True)
+
+    saving = {"checkpoint_dir": folder, "checkpoint_every": 3} if folder else {}
+    result = stored_runs.fit("diloco", steps=90, workers=int(workers), callback=announce, **saving)
+    return [*np.ravel(result.params["table"]).tolist(), *result.losses.tolist()]
+
+
+if __name__ == "__main__":
+    program, address, rank, *arguments = sys.argv[1:]
+    network.join_jax(address, int(rank))
+    print(json.dumps(globals()[program](*arguments)))

@@ -1,0 +1,62 @@
+"""The small runs behind the stored checkpoints.
+
+`python tests/stored_runs.py` writes those of the current format that are missing. Never rewrite
+one: each stands for what users of a release have on disk.
+"""
+
+import pathlib
+import shutil
+import tempfile
+
+import numpy as np
+import optax
+
+import jaxdist
+from jaxdist import codecs
+from jaxdist.state import FORMAT_VERSION
+
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+ADAM = optax.adam(0.05)
+START = {
+    "bias": np.zeros(4, "f4"),
+    "table": np.linspace(-1, 1, 32, dtype="f4").reshape(8, 4),
+    "void": np.zeros(0, "f4"),
+}
+METHODS = {
+    "synchronous": jaxdist.synchronous(ADAM, codec=codecs.power_sgd(1)),
+    "elastic_averaging": jaxdist.elastic_averaging(ADAM, sync_every=4),
+    "local_sgd": jaxdist.local_sgd(ADAM, sync_every=4, codec=codecs.top_k(0.25)),
+    "diloco": jaxdist.diloco(ADAM, sync_every=4, fragments=2, codec=codecs.quantize(4)),
+    "gradient_sharing": jaxdist.gradient_sharing(ADAM, codec=codecs.threshold(0.06, density=None)),
+    "hogwild": jaxdist.hogwild(ADAM),
+    "delayed": jaxdist.delayed(ADAM, delay=2),
+    "wrapped": jaxdist.skip_nonfinite(jaxdist.accumulate(jaxdist.synchronous(ADAM), 4)),
+}
+RUNS = {
+    **{name: (name, "synchronous") for name in METHODS},
+    "diloco-server": ("diloco", "parameter_server"),
+    "hogwild-threads": ("hogwild", "asynchronous"),
+    "gradient_sharing-threads": ("gradient_sharing", "asynchronous"),
+}
+
+
+def loss(params, ids):
+    return ((params["table"][ids] + params["bias"][None] - ids[:, None] / 7) ** 2).mean()
+
+
+def fit(name, **options):
+    """Outside lockstep it has one worker, so that it is repeatable."""
+    method, protocol = RUNS[name]
+    workers = 2 if protocol == "synchronous" else 1
+    options = {"workers": workers, "protocol": protocol, "per_worker_batch_size": 1, **options}
+    return jaxdist.fit(loss, START, METHODS[method], np.arange(8), **options)
+
+
+if __name__ == "__main__":
+    for name in RUNS:
+        if not (target := FIXTURES / f"v{FORMAT_VERSION}" / name).exists():
+            with tempfile.TemporaryDirectory() as folder:
+                fit(name, steps=6, checkpoint_dir=folder)
+                shutil.copytree(f"{folder}/jaxdist_6", target / "jaxdist_6")
+            for marker in target.rglob("commit_success.txt"):
+                marker.write_text("")  # it names the temporary folder

@@ -1,0 +1,139 @@
+"""The parameter server on a real Ray, with actors killed along the way."""
+
+import itertools
+import os
+import signal
+import sys
+
+import network
+import numpy as np
+import optax
+import pytest
+
+import jaxdist
+from jaxdist import codecs
+
+SGD = optax.sgd(1.0)
+on_ray = [pytest.mark.slow, pytest.mark.skipif(not network.SANDBOXED, reason="needs tests/sandbox")]
+
+
+@pytest.fixture(scope="module", params=[pytest.param("", marks=on_ray)])
+def ray():
+    pytest.importorskip("ray")
+    with network.local_ray(cpus=2) as ray:
+        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        yield ray
+
+
+def own_entry(worker_id, start_step):
+    return itertools.repeat(np.eye(2, dtype="f4")[worker_id])
+
+
+def count_steps(data=own_entry, optimizer=SGD, **options):
+    """With plain SGD, entry i of the model ends as the number of worker i's pushes applied."""
+    options = {
+        "steps": 200,
+        "workers": 2,
+        "protocol": "parameter_server",
+        "engine": "ray",
+        **options,
+    }
+    return jaxdist.fit(lambda w, batch: -w @ batch, np.zeros(2, "f4"), optimizer, data, **options)
+
+
+def assert_books_balance(result, total=400):
+    assert result.params.tolist() == result.metrics["steps_per_worker"]
+    assert np.bincount(result.loss_workers, minlength=2).tolist() == result.params.tolist()
+    assert result.params.sum() == total
+
+
+def test_without_a_running_ray_it_says_how_to_start_one(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"is_initialized": lambda: False}))
+    with pytest.raises(RuntimeError, match=r"ray\.init\(\)"):
+        count_steps()
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ImportError, match="pip install ray"):
+        count_steps()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "tables"),
+    [
+        (optax.adamw(optax.linear_schedule(0.1, 0, 9)), "table"),
+        (jaxdist.diloco(optax.adam(0.1), sync_every=4, codec=codecs.quantize(4)), None),
+    ],
+)
+def test_one_actor_equals_one_thread(ray, optimizer, tables):
+    def loss(params, ids):
+        return ((params["table"][ids] - 1) ** 2).mean()
+
+    params = {"table": np.linspace(0, 1, 4000, dtype="f4").reshape(1000, 4)}
+    options = {"steps": 9, "workers": 1, "protocol": "parameter_server", "tables": tables}
+    got, wanted = (
+        jaxdist.fit(loss, params, optimizer, np.arange(1000), engine=engine, **options)
+        for engine in ("ray", "threads")
+    )
+    np.testing.assert_allclose(got.params["table"], wanted.params["table"], atol=1e-6)
+    assert (
+        got.metrics["bytes_sent"]
+        == wanted.metrics["bytes_sent"]
+        < got.metrics["pushes"] * 16_000 / 7
+    )
+
+
+def test_a_killed_worker_is_replaced(ray, tmp_path):
+    def data(worker_id, start_step):
+        for step, batch in enumerate(own_entry(worker_id, start_step), start_step):
+            if (worker_id, step) == (1, 5) and not (tmp_path / "fired").exists():
+                (tmp_path / "fired").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield batch
+
+    result = count_steps(data, policy=jaxdist.StalenessPolicy(max_lead=50))
+    assert result.metrics["worker_restarts"] == 1
+    assert min(result.metrics["steps_per_worker"]) > 150
+    assert_books_balance(result)
+
+
+def kill_server(ray):
+    names = sorted(name for name in ray.util.list_named_actors() if "server" in name)
+    ray.kill(ray.get_actor(names[-1]))
+
+
+def test_a_killed_server_returns_and_applies_no_push_twice(ray, tmp_path):
+    kills = [130]
+
+    def callback(record):
+        if record.step in kills:
+            kills.clear()
+            kill_server(ray)
+
+    result = count_steps(callback=callback, checkpoint_dir=tmp_path, checkpoint_every=100)
+    assert result.metrics["server_restarts"] == 1
+    assert result.metrics["lost_steps"] == pytest.approx(60, abs=15)
+    assert_books_balance(result)
+    assert_books_balance(count_steps(steps=210, checkpoint_dir=tmp_path), 420)
+
+
+def test_a_killed_server_without_checkpoints_ends_the_run(ray):
+    with pytest.raises(RuntimeError, match="needs checkpoint_dir"):
+        count_steps(callback=lambda record: record.step == 5 and kill_server(ray))
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (lambda: 1 / 0, ZeroDivisionError, "on worker 1"),
+        (lambda: os._exit(1), RuntimeError, "Worker 1 died 3 times"),
+    ],
+)
+def test_a_worker_that_always_fails_ends_the_run(ray, fault, error, message):
+    with pytest.raises(error, match=message):
+        count_steps(
+            lambda worker, start: fault() if worker else own_entry(worker, start), steps=10**8
+        )
+
+
+def test_resources_that_ray_lacks_are_refused(ray):
+    with pytest.raises(ValueError, match="1 GPU each"):
+        count_steps(worker_resources={"GPU": 1})
