@@ -60,7 +60,7 @@ def main():
             f"{seconds[peers[name]] / time:.1f}× faster than {peers[name]}" if name in peers else ""
         )
         rows.append([name, f"{time * 1e3:.1f}", f"{time / seconds['memcpy']:.1f}", gain])
-    print_table("Encoding 10⁷ floats", ["", "ms", "memcpys", "Against the peer"], rows)
+    print_table("encoding", ["", "ms", "memcpys", "Against the peer"], rows)
 
 
 if __name__ == "__main__":

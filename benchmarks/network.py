@@ -60,7 +60,7 @@ def local_ray(cpus):
 
 @contextlib.contextmanager
 def link(rate=None):
-    """Two hosts joined by a cable of `rate`, such as "100mbit". Yields a command prefix for each."""
+    """Two hosts on a cable of `rate`, such as "100mbit". Yields a command prefix for each."""
     require_sandbox()
     names = [f"jaxdist{os.getpid()}-{rank}" for rank in range(2)]
 
@@ -78,7 +78,8 @@ def link(rate=None):
             run(f"ip -n {name} link set lo up")
             if rate:
                 run(
-                    f"tc -n {name} qdisc add dev {DEVICE} root tbf rate {rate} burst 32kb latency 100ms"
+                    f"tc -n {name} qdisc add dev {DEVICE} root "
+                    f"tbf rate {rate} burst 32kb latency 100ms"
                 )
         # Gloo binds whatever the hostname resolves to.
         yield [

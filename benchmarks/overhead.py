@@ -1,5 +1,7 @@
 """What wrapping an optimizer costs, in step time and in memory."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -82,7 +84,7 @@ def main():
                 [model, name, *times, ratio, f"{kept / size:.2f}", f"{scratch / size:+.2f}"]
             )
     header = ["Model", "Method", "ms", "Baseline ms", "Ratio", "Extra copies", "Scratch copies"]
-    print_table(f"A training step on {workers.size} devices", header, rows)
+    print_table("overhead-kept" if "MALLOC_MMAP_MAX_" in os.environ else "overhead", header, rows)
 
 
 if __name__ == "__main__":

@@ -1,45 +1,50 @@
 """Held-out loss of each method against tuned synchronous training, as a mean of seeds."""
 
-import argparse
-import pathlib
-
 import jax
 import numpy as np
 import optax
 from sklearn.datasets import load_digits
-from timing import print_table
+from timing import data_folder, print_table
 
 import jaxdist
 from jaxdist.demo import methods, run, text
 
 STEPS, WORKERS = 2000, 4
-RATES = (4e-3, 8e-3, 16e-3)
+RATES = (8e-3, 16e-3, 32e-3)
 
 
 def language_model(title, path, names, seeds):
     corpus = text.Corpus.of(text.read_text(path))
 
-    def train(name, seed, rate=methods.LEARNING_RATE, workers=WORKERS):
-        tx = methods.METHODS[name](methods.adam(STEPS, rate))
+    def train(tx, seed, workers=WORKERS):
         return run.train(corpus, tx, steps=STEPS, workers=workers, seed=seed).final
 
-    tuning = {rate: train("synchronous", 0, rate) for rate in RATES}
+    tuning = {rate: train(methods.adam(STEPS, rate), 0) for rate in RATES}
     rate = min(tuning, key=lambda rate: tuning[rate].loss)
+    tuned = [tuning[rate], *(train(methods.adam(STEPS, rate), seed) for seed in seeds[1:])]
     runs = {
-        f"synchronous, rate {rate}": [
-            tuning[rate],
-            *(train("synchronous", s, rate) for s in seeds[1:]),
-        ],
-        "one worker": [train("synchronous", seed, workers=1) for seed in seeds],
-        **{name: [train(name, seed) for seed in seeds] for name in names},
+        f"synchronous, rate {rate}": tuned,
+        "one worker": [train(methods.adam(STEPS), seed, workers=1) for seed in seeds],
+        **{name: [train(methods.recommended(name, STEPS), s) for s in seeds] for name in names},
     }
     losses = {name: np.mean([point.loss for point in points]) for name, points in runs.items()}
     base, rows = next(iter(losses.values())), []
     for name, (first, *_) in runs.items():
-        saving = f"{tuning[rate].bytes_sent / first.bytes_sent:.0f}×" if first.bytes_sent else ""
+        saving = f"{tuned[0].bytes_sent / first.bytes_sent:.0f}×" if first.bytes_sent else ""
         rows.append([name, f"{losses[name]:.3f}", f"{losses[name] / base - 1:+.1%}", saving])
-    header = ["Method", "Held-out loss", "Against synchronous", "Fewer bytes"]
-    print_table(f"{title}, mean of {len(seeds)} seeds", header, rows)
+    print_table(title, ["Method", "Held-out loss", "Against synchronous", "Fewer bytes"], rows)
+
+
+def protocols():
+    corpus, rows = text.Corpus.of(text.read_text(None)), []
+    for name in ("synchronous", "elastic_averaging", "local_sgd", "diloco", "gradient_sharing"):
+        tx = methods.recommended(name, STEPS, lockstep=False)
+        runs = [
+            run.train(corpus, tx, steps=STEPS, workers=WORKERS, protocol=protocol)
+            for protocol in ("asynchronous", "parameter_server")
+        ]
+        rows.append([name, *(f"{each.final.loss:.3f}" for each in runs)])
+    print_table("protocols", ["Method", "Asynchronous", "Parameter server"], rows)
 
 
 def digits(names, seeds, steps=1000):
@@ -57,7 +62,7 @@ def digits(names, seeds, steps=1000):
     def accuracy(name, b1, seed, workers=WORKERS):
         rng = np.random.default_rng(seed)
         params = [rng.normal(size=(64, 256)) / 8, np.zeros(256), rng.normal(size=(256, 10)) / 16]
-        tx = methods.METHODS[name](optax.adam(optax.cosine_decay_schedule(3e-3, steps), b1=b1))
+        tx = methods.wrap(name, optax.adam(optax.cosine_decay_schedule(3e-3, steps), b1=b1))
         train, test = np.split(rng.permutation(len(labels)), [1300])
         options = {"steps": steps, "workers": workers, "per_worker_batch_size": 4, "seed": seed}
         params = [leaf.astype("f4") for leaf in params]
@@ -73,18 +78,21 @@ def digits(names, seeds, steps=1000):
             np.mean([accuracy(name, b1, seed, workers) for seed in seeds]) for b1 in (0.9, 0.0)
         ]
         rows.append([name if workers > 1 else "one worker", *(f"{mean:.1%}" for mean in means)])
-    print_table(f"Digits, mean of {len(seeds)} seeds", ["Method", "Adam b1=0.9", "Adam b1=0"], rows)
+    print_table("digits", ["Method", "Adam b1=0.9", "Adam b1=0"], rows)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=pathlib.Path, help="the folder that holds tinyshakespeare/")
-    data = parser.parse_args().data
+    data, wanted = data_folder()
     jax.config.update("jax_num_cpu_devices", 2)
     compressed = ["diloco_4bit", "gradient_sharing", "threshold", "top_k"]
-    language_model("Python's help topics", None, ["diloco", *compressed], range(3))
-    language_model("Tiny Shakespeare", data / "tinyshakespeare/input.txt", compressed, range(1))
-    digits(compressed, range(3))
+    if wanted("quality"):
+        language_model("quality", None, ["diloco", *compressed], range(3))
+    if wanted("shakespeare"):
+        language_model("shakespeare", data / "tinyshakespeare/input.txt", compressed, range(1))
+    if wanted("digits"):
+        digits(compressed, range(3))
+    if wanted("protocols"):
+        protocols()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
 """Interleaved timing, and the tables that the benchmarks print."""
 
-import platform
+import argparse
+import os
+import pathlib
 import statistics
 import time
 
 import jax
+
+ROOT = pathlib.Path(__file__).parents[1]
+FIGURES = pathlib.Path(os.environ.get("FIGURES", ROOT / "build/figures"))
 
 
 def interleaved(entrants, rounds=9):
@@ -31,7 +36,23 @@ def repeated(step, state, times, *args):
     return call
 
 
-def print_table(title, header, rows):
-    print(f"\n{title} (jax {jax.__version__}, Python {platform.python_version()})\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+def print_table(name, header, rows):
+    """Also keeps the table, for publish.py to put in the docs at the marker called `name`."""
+    lines = [
+        "| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)
+    ]
+    print(f"\n{name}\n", *lines, sep="\n", flush=True)
+    figure_path(f"{name}.md").write_text("\n".join(lines))
+
+
+def figure_path(name):
+    FIGURES.mkdir(parents=True, exist_ok=True)
+    return FIGURES / name
+
+
+def data_folder():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("data", type=pathlib.Path, help="see docs/benchmarks.md for its content")
+    parser.add_argument("parts", nargs="*", help="run only these parts")
+    options = parser.parse_args()
+    return options.data.resolve(), lambda part: not options.parts or part in options.parts

@@ -1,4 +1,4 @@
-"""What the processes of test_processes.py run: `process_programs.py NAME ADDRESS RANK [ARGUMENT]`."""
+"""What test_processes.py starts: `process_programs.py NAME ADDRESS RANK [ARGUMENTS]`."""
 
 import json
 import sys

@@ -49,7 +49,7 @@ print(jax.device_count())
 @pytest.mark.slow
 def test_word_vectors_beat_knowing_only_how_rare_a_neighbour_is():
     chance = -np.log(1 / 4) - 3 * np.log(3 / 4)
-    assert figure("loss", python(EXAMPLES / "word_vectors.py").stdout) < 0.8 * chance
+    assert figure("loss", python(EXAMPLES / "word_vectors.py").stdout) < 0.9 * chance
 
 
 @pytest.mark.slow

@@ -1,0 +1,99 @@
+"""The JAX entrants."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import PartitionSpec as P
+
+import jaxdist
+from jaxdist import codecs
+from race import task
+
+
+def normalised(x):
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def loss(params, windows):
+    count, size = len(windows), task.WIDTH // task.HEADS
+    x = (params["embed"][windows[:, :-1]] + params["place"]).reshape(-1, task.WIDTH)
+    for i in range(task.LAYERS):
+        qkv = (normalised(x) @ params[f"qkv{i}"]).reshape(count, task.CONTEXT, 3, task.HEADS, size)
+        q, k, v = qkv.transpose(2, 0, 3, 1, 4)
+        scores = jnp.where(np.tri(task.CONTEXT, dtype=bool), q @ k.mT / size**0.5, -1e9)
+        x += (jax.nn.softmax(scores) @ v).transpose(0, 2, 1, 3).reshape(x.shape) @ params[f"mix{i}"]
+        x += jax.nn.relu(normalised(x) @ params[f"up{i}"]) @ params[f"down{i}"]
+    logits = normalised(x) @ params["head"]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:].ravel()).mean()
+
+
+held_out_loss = jax.jit(loss)
+
+
+def optimizer(settings):
+    rate, method = settings["rate"], settings["method"]
+    adam = optax.adam(optax.linear_schedule(rate / task.WARMUP, rate, task.WARMUP - 1))
+    if method in ("alone", "pmean"):
+        return adam
+    if method == "local":
+        return jaxdist.local_sgd(adam, sync_every=settings["period"])
+    if method in ("diloco", "diloco4"):
+        outer = {"outer_learning_rate": settings["outer"], "outer_momentum": settings["momentum"]}
+        codec = codecs.quantize(4) if method == "diloco4" else None
+        return jaxdist.diloco(adam, sync_every=settings["period"], codec=codec, **outer)
+    if method == "sharing":
+        return jaxdist.gradient_sharing(adam)
+    codec = {"cast": codecs.cast("bfloat16"), "power": codecs.power_sgd(settings.get("rank", 1))}
+    return jaxdist.synchronous(adam, codec=codec.get(method))
+
+
+def train(text, settings):
+    """Returns the curve. Its last point also has the bytes received and the seconds to compile."""
+    method, tx, params = settings["method"], optimizer(settings), task.initial()
+    workers = jaxdist.Workers(1 if method == "alone" else 2)
+    batches, held_out = zip(*(task.read(text, worker) for worker in workers.local), strict=True)
+    batches, plain = np.concatenate(batches, axis=1).astype("i4"), method in ("alone", "pmean")
+
+    def step(state, batch):
+        grads = jax.grad(loss)(state[0], batch.reshape(task.BATCH, -1))
+        grads = jax.lax.pmean(grads, "workers") if method == "pmean" else grads
+        updates, opt_state = tx.update(grads, state[1], state[0])
+        return optax.apply_updates(state[0], updates), opt_state
+
+    def fresh():
+        if plain:
+            return jax.device_put(
+                (params, jax.device_get(tx.init(params))), jax.NamedSharding(workers.mesh, P())
+            )
+        return workers.replicate((params, tx.init(params)))
+
+    specs = {"in_specs": (P(), P("workers")), "out_specs": P(), "check_vma": False}
+    mapped = (
+        jax.jit(jax.shard_map(step, mesh=workers.mesh, **specs), donate_argnums=0)
+        if plain
+        else workers.map(step)
+    )
+    spare, state, start = fresh(), fresh(), time.perf_counter()
+    jax.block_until_ready(mapped(spare, workers.shard(batches[0])))
+    compiling = time.perf_counter() - start
+
+    def advance(batch):
+        nonlocal state
+        state = mapped(state, workers.shard(batch))
+
+    def evaluate():
+        # Just after an exchange every worker is at the center, so this needs no traffic.
+        own = {
+            name: x.addressable_data(0).reshape(params[name].shape) for name, x in state[0].items()
+        }
+        return float(held_out_loss(own, held_out[0]))
+
+    points = task.curve(advance, lambda: jax.block_until_ready(state), evaluate, batches, settings)
+    points[-1] |= {
+        "compiling": compiling,
+        "received": 0 if plain else jaxdist.metrics(state)["bytes_received"],
+    }
+    return points
