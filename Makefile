@@ -1,29 +1,63 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n 2
+BIN := $(abspath $(VENV))/bin
+PYTEST := $(BIN)/python -m pytest -q
+# glibc keeps freed memory with these, as tcmalloc does.
+KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-asan lint docs bench
 
 demo: $(VENV)/.has-plot
 	$(BIN)/python -m jaxdist.demo $(ARGS)
 
 test: $(VENV)/.has-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -n 2 -m "not slow"
 
 test-slow: $(VENV)/.has-dev
-	tests/sandbox $(PYTEST) --dist loadfile -m slow
+	tests/sandbox $(PYTEST) -n 2 --dist loadfile -m slow
+
+# Builds a copy of the package with an instrumented kernel. Python itself leaks by design.
+test-asan: $(VENV)/.has-dev
+	rm -rf build/asan && mkdir -p build/asan && cp -r jaxdist tests pyproject.toml build/asan
+	cd build/asan && rm -f jaxdist/host/*.so && \
+	  $(CXX) -std=c++17 -O1 -g -fsanitize=address -shared -fPIC jaxdist/host/kernel.cc \
+	    -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')" \
+	    -o jaxdist/host/_kernel.so && \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 JAXDIST_REQUIRE_KERNEL=1 \
+	    $(PYTEST) tests/test_hogwild.py -k "kernel or (native and not serial and not fit)"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/uv:
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --quiet
+
+bench: export JAX_PLATFORMS = cpu
+bench: $(VENV)/.has-peers
+	@test -d "$(DATA)" || { echo "Pass DATA=folder; docs/benchmarks.md says what it holds."; exit 1; }
+	$(BIN)/python benchmarks/overhead.py
+	$(KEEP_MEMORY) $(BIN)/python benchmarks/overhead.py
+	for name in encoding sparse threads scaling; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/hogwild.py "$(DATA)"
+	$(BIN)/python benchmarks/quality.py "$(DATA)"
+	tests/sandbox $(BIN)/python benchmarks/faults.py
+	PYTHONPATH=benchmarks tests/sandbox $(BIN)/python -m race "$(DATA)"
+	$(BIN)/python benchmarks/projection.py
+	$(BIN)/python benchmarks/publish.py
+
+$(VENV)/.has-uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	touch $@
+
+$(VENV)/.has-peers: benchmarks/requirements.txt $(VENV)/.has-dev
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
 
 # One stamp an extra, so that each target installs only what it needs.
-$(VENV)/.has-%: pyproject.toml setup.py jaxdist/host/kernel.cc | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$*]"
+$(VENV)/.has-%: pyproject.toml setup.py jaxdist/host/kernel.cc | $(VENV)/.has-uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package jaxdist --editable ".[$*]"
 	touch $@

@@ -34,6 +34,7 @@ METHODS = {
 }
 RUNS = {
     **{name: (name, "synchronous") for name in METHODS},
+    "local_sgd-server": ("local_sgd", "parameter_server"),
     "diloco-server": ("diloco", "parameter_server"),
     "hogwild-threads": ("hogwild", "asynchronous"),
     "gradient_sharing-threads": ("gradient_sharing", "asynchronous"),

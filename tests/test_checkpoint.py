@@ -132,7 +132,7 @@ def test_resize_keeps_the_effect_of_what_was_held_back(tx, share, count):
     np.testing.assert_allclose(params[0], -share * GRADS.sum((0, 1)), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["local_sgd", "diloco-server", "hogwild-threads"])
+@pytest.mark.parametrize("name", ["local_sgd", "local_sgd-server", "hogwild-threads"])
 @pytest.mark.slow
 def test_fit_resumes_with_another_worker_count(tmp_path, name):
     first = fit(name, steps=8, workers=4, checkpoint_dir=tmp_path)

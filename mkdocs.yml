@@ -1,0 +1,34 @@
+site_name: jaxdist
+site_description: Make any optax optimizer distributed.
+theme:
+  name: readthedocs
+  highlightjs: false
+strict: true
+nav:
+  - Choosing a method: index.md
+  - Methods: methods.md
+  - Workers and fit: workers.md
+  - Compression: compression.md
+  - Sparse tables: sparse.md
+  - Lock-free Hogwild: hogwild.md
+  - Protocols: protocols.md
+  - Several machines: clusters.md
+  - Checkpoints: checkpoints.md
+  - Failures and trust: failures.md
+  - Traps: traps.md
+  - From PyTorch and Deeplearning4j: translations.md
+  - Adding an algorithm or a codec: extending.md
+  - Benchmarks: benchmarks.md
+  - API reference: api.md
+  - Development: development.md
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            docstring_section_style: list
