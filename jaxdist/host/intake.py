@@ -1,8 +1,10 @@
 """Checking and taking over the values that threads hand in."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdist import arguments, trees
@@ -56,8 +58,14 @@ def _copy(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.copy(), trees.keep_dtypes(tree, tree))
 
 
+@jax.jit
+def _sum(tree: Tree) -> jax.Array:
+    return jnp.abs(sum(trees.widen(x).sum() for x in jax.tree.leaves(tree) if trees.is_float(x)))
+
+
 def is_finite(tree: Tree) -> bool:
-    return bool(_all_finite(tree))
+    # A sum is several times quicker, and settles it unless it overflows.
+    return math.isfinite(_sum(tree)) or bool(_all_finite(tree))
 
 
 def check_finite(name: str, tree: Tree) -> None:

@@ -162,7 +162,7 @@ class Server(Hub):
         count = self.workers if self._rule.commits_in_rounds else part.count
         factor = None if part.weight == part.count else part.weight / part.count
         step = self._context(0, self._clock).step
-        center, shared = self._commit(
+        shared, center = self._commit(
             part.shared, part.center, part.total, count, factor, self._clock, step
         )
         self.version += 1
@@ -194,7 +194,8 @@ class Server(Hub):
         context = Context(step, 0, self.workers)
         change, new = self._rule.commit(set_clock(shared, clock), center, total, count, context)
         change = change if factor is None else trees.scale(change, factor)
-        return optax.apply_updates(center, change), trees.keep_dtypes(new, shared)
+        # In the arguments' order, or jit gives a donated moment's buffer to the parameters.
+        return trees.keep_dtypes(new, shared), optax.apply_updates(center, change)
 
     def holds_push_of(self, worker: int) -> bool:
         return not self._rule.commits_in_rounds and worker in self._parts[0].members

@@ -32,7 +32,8 @@ class _Shard:
 
         def step(params: dict[int, Any], state: dict[int, Any], arguments: dict[int, Any]) -> Any:
             given = params | state | arguments
-            return dict(zip(part.outputs, part.run(*(given[i] for i in part.inputs)), strict=True))
+            new = dict(zip(part.outputs, part.run(*(given[i] for i in part.inputs)), strict=True))
+            return {i: new.pop(i) for i in state}, new  # state first, to get its own buffers back
 
         self._step = jax.jit(step, donate_argnums=1)  # readers may still hold the parameters
         self._tensors, self._inputs = tensors, part.inputs
@@ -41,9 +42,10 @@ class _Shard:
         with self.lock:
             params = {i: x for i, x in self.values.items() if i < self._tensors}
             state = {i: x for i, x in self.values.items() if i >= self._tensors}
-            self.values = self._step(
+            state, params = self._step(
                 params, state, {i: arguments[i] for i in self._inputs if i in arguments}
             )
+            self.values = params | state
 
 
 class TensorLocks(Hub):
