@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from jaxdist import trees
 from jaxdist.trees import Tree
@@ -107,7 +108,12 @@ class Group:
 
     def _all_reduce(self, reduce: Callable[..., Tree], tree: Tree) -> Tree:
         self._count(tree, 2 * (self.size - 1) / self.size)
-        return reduce(tree, self.names) if self.names else tree
+        if not self.names:
+            return tree
+        if _pays_for_each_array(tree):
+            flat, unflatten = ravel_pytree(tree)
+            return unflatten(reduce(flat, self.names))
+        return reduce(tree, self.names)
 
     def _count(self, operand: Tree, received_per_byte: float) -> None:
         self.sent += trees.nbytes(operand)
@@ -130,6 +136,14 @@ class Group:
                     f"in_specs=P({name!r}), or differentiate and update with "
                     f"jax.lax.pcast(params, {name!r}, to='varying')."
                 )
+
+
+def _pays_for_each_array(tree: Tree) -> bool:
+    """Gloo takes its round trips once an array, so there one long array is faster than many."""
+    mesh, leaves = jax.sharding.get_abstract_mesh(), jax.tree.leaves(tree)
+    unsharded = all(name in mesh.manual_axes or size == 1 for name, size in mesh.shape.items())
+    alike = len(leaves) > 1 and len({trees.dtype_of(leaf) for leaf in leaves}) == 1
+    return alike and unsharded and jax.process_count() > 1 and jax.default_backend() == "cpu"
 
 
 def _varying(tree: Tree) -> frozenset[str]:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental import multihost_utils
+from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec as P
 
 import jaxdist
@@ -59,7 +61,9 @@ def train(text, settings):
 
     def step(state, batch):
         grads = jax.grad(loss)(state[0], batch.reshape(task.BATCH, -1))
-        grads = jax.lax.pmean(grads, "workers") if method == "pmean" else grads
+        if method == "pmean":  # as one array, which is faster on gloo
+            flat, unflatten = ravel_pytree(grads)
+            grads = unflatten(jax.lax.pmean(flat, "workers"))
         updates, opt_state = tx.update(grads, state[1], state[0])
         return optax.apply_updates(state[0], updates), opt_state
 
@@ -91,6 +95,8 @@ def train(text, settings):
         }
         return float(held_out_loss(own, held_out[0]))
 
+    evaluate()  # compiles it, so that no process is later kept waiting for another's
+    multihost_utils.sync_global_devices("start")
     points = task.curve(advance, lambda: jax.block_until_ready(state), evaluate, batches, settings)
     points[-1] |= {
         "compiling": compiling,

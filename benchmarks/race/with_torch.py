@@ -95,7 +95,12 @@ def train(text, settings, rank):
     elif method == "diloco":
         context = diloco(model, adam, rank, settings)
     else:
-        trained = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        # On gloo, the PowerSGD hook deadlocks with more than one bucket.
+        buckets = {
+            "gradient_as_bucket_view": True,
+            "bucket_cap_mb": 100 if method == "power" else None,
+        }
+        trained = torch.nn.parallel.DistributedDataParallel(model, **buckets)
     if method == "cast":
         trained.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if method == "power":
