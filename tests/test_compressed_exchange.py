@@ -17,7 +17,7 @@ CODECS = {
     "cast": codecs.cast("bfloat16"),
     "power_sgd": codecs.power_sgd(2),
 }
-PARAMS = {"bias": jnp.zeros(7), "weights": jnp.zeros((100, 90))}
+PARAMS = {"bias": jnp.zeros(7), "twin": jnp.zeros((7, 1)), "weights": jnp.zeros((100, 90))}
 
 
 def passing(codec):
@@ -51,7 +51,7 @@ def test_the_compiled_operands_are_what_bytes_sent_counts(name):
     step, start = MAPS["Workers"](stepper(tx), 4), stack((PARAMS, tx.init(PARAMS)), 4)
     found = collectives_in(step, *start, grads)
     operands = sum(size // 4 if kind == "all-gather" else size for kind, size, _ in found)
-    assert operands == jaxdist.metrics(step(*start, grads)[1])["bytes_sent"] < 0.7 * 4 * 9007
+    assert operands == jaxdist.metrics(step(*start, grads)[1])["bytes_sent"] < 0.7 * 4 * 9014
 
 
 @pytest.mark.parametrize("name", ["cast", "quantize"])
@@ -60,7 +60,7 @@ def test_dense_codecs_beat_no_codec_at_any_worker_count(name, workers):
     grads = gradients(1, workers)
     params, state = run(passing(CODECS[name]), PARAMS, grads)
     received = jaxdist.metrics(state)["bytes_received"]
-    assert received < 0.6 * 2 * (workers - 1) / workers * 4 * 9007
+    assert received < 0.6 * 2 * (workers - 1) / workers * 4 * 9014
     error = np.abs(params["weights"][0] - grads[0]["weights"].mean(0)).max()
     assert error < (0.02 if name == "cast" else 0.5)
 

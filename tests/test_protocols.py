@@ -20,7 +20,9 @@ START = {"bias": np.zeros(2, "f4"), "table": np.linspace(-1, 1, 12, dtype="f4").
 CLIPPED = optax.chain(
     optax.clip_by_global_norm(0.5),
     optax.adamw(
-        optax.linear_schedule(0.1, 0.0, 8), weight_decay=0.1, mask={"bias": False, "table": True}
+        lambda step: jnp.asarray(np.linspace(0.1, 0.0, 9))[step],
+        weight_decay=0.1,
+        mask={"bias": False, "table": True},
     ),
 )
 METHODS = {

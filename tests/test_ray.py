@@ -12,6 +12,9 @@ import pytest
 
 import jaxdist
 from jaxdist import codecs
+from jaxdist.cluster.actors import Caller, Dismissed, ServerActor
+from jaxdist.host.plan import Plan
+from jaxdist.job import Job
 
 SGD = optax.sgd(1.0)
 on_ray = [pytest.mark.slow, pytest.mark.skipif(not network.SANDBOXED, reason="needs tests/sandbox")]
@@ -45,6 +48,22 @@ def assert_books_balance(result, total=400):
     assert result.params.tolist() == result.metrics["steps_per_worker"]
     assert np.bincount(result.loss_workers, minlength=2).tolist() == result.params.tolist()
     assert result.params.sum() == total
+
+
+def test_a_repeated_or_outdated_call_changes_nothing():
+    job = Job(None, 0.0, jaxdist.synchronous(SGD), None, 9, None, None, False)
+    server = ServerActor(Plan.of(job, 1, jaxdist.StalenessPolicy()), x64=False)
+    server.blank()
+    server.start(9, [0], 9, None)
+    server.replace(0, 1)
+    server.claim(Caller(0, 1, 1), [], 3)
+    server.push(Caller(0, 1, 2), [0.5], 0, 1.0, 0, 0)
+    with pytest.raises(Dismissed):
+        server.push(Caller(0, 1, 2), [0.5], 0, 1.0, 0, 0)
+    assert server.replace(0, 2) == 1
+    with pytest.raises(Dismissed):
+        server.push(Caller(0, 1, 3), [0.5], 0, 1.0, 0, 0)
+    assert (server.model(), server.claim(Caller(0, 2, 1), [], 99)) == (-1, range(1, 9))
 
 
 def test_without_a_running_ray_it_says_how_to_start_one(monkeypatch):

@@ -6,9 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxdist import collectives, trees
 from jaxdist.codecs import bits, feedback, wire
 from jaxdist.codecs.base import Codec
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
@@ -42,10 +40,10 @@ def total(
     if isinstance(codec, PowerSGD):
         return codec.total(tree, state, group)
     sizes, p = [leaf.size for leaf in filled_leaves(state.residual)], group.size
-    gathered = p * wire.word_count(codec, sizes)
+    gathered = p * wire.word_count(codec, state.residual)
     if codec.block and p > 2 and sizes:
         shard = _round_up(sum(_round_up(size, codec.block) for size in sizes), p * codec.block) // p
-        if 2 * p * wire.word_count(codec, [shard]) < gathered:
+        if 2 * p * wire.word_count(codec, jax.ShapeDtypeStruct((shard,), "f4")) < gathered:
             return _by_shards(codec, codec.block, shard, tree, state, group, key)
     if p > 1 and gathered > 2 * sum(sizes) >= 2 * _WORTH_A_WARNING:
         warnings.warn(
@@ -55,16 +53,7 @@ def total(
             stacklevel=2,
         )
     words, state = wire.encode(codec, tree, state, key)
-    return _sum_messages(codec, group.gather(words), state.residual), state
-
-
-def _sum_messages(codec: Codec, messages: jax.Array, like: Tree) -> Tree:
-    """Decodes one worker's message at a time, so that there is only ever one dense tree."""
-    zeros = collectives.vary_with(trees.wide_zeros(like), messages)
-    summed, _ = lax.scan(
-        lambda sums, words: (wire.add_decoded(codec, sums, words), None), zeros, messages
-    )
-    return feedback.spoil(summed, messages[:, 0].any())
+    return wire.decode(codec, group.gather(words), state.residual), state
 
 
 def _by_shards(
@@ -88,7 +77,7 @@ def _by_shards(
         ]
 
     messages, unsent = jax.vmap(encode, (0, None, 0))(shards, spoiled, keys[1:])
-    mean = _sum_messages(codec, group.all_to_all(messages), like) / group.size
+    mean = wire.decode(codec, group.all_to_all(messages), like) / group.size
     sound = jnp.isfinite(mean)
     reply, lost = encode(jnp.where(sound, mean, 0), ~sound.all(), keys[0])
     unsent = unsent.at[group.index()].add(group.size * lost)  # the second rounding is fed back too

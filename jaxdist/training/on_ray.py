@@ -43,7 +43,8 @@ def _serve(crew: Crew, progress: Progress, faults: dict[str, int]) -> Result:
     def snapshot(final: bool) -> Tree:
         reports, arrays, books = crew.call("snapshot", final)
         progress.add(reports)
-        if progress.checkpoints:
+        # The last checkpoint waits for the closing exchanges, since workers' state is not saved.
+        if progress.checkpoints and (final or sum(progress.done) < progress.budget):
             progress.save({"hub": arrays}, books)
         return arrays
 
