@@ -41,7 +41,7 @@ class Workers:
         local: The numbers of the workers that this process feeds: all, without `jax.distributed`.
         devices: Each worker's device, or the first of those that its model is sharded over.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxdist
         >>> workers = jaxdist.Workers(1)
         >>> total = workers.map(lambda x: jax.lax.psum(x.sum(), workers.axis_name), donate=False)

@@ -48,7 +48,7 @@ def synchronous(
     Returns:
         The distributed optimizer.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxdist, optax
         >>> tx = jaxdist.synchronous(optax.sgd(1.0))
         >>> step = lambda grad: tx.update(grad, tx.init(0.0))[0]

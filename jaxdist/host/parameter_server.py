@@ -25,7 +25,7 @@ class ParameterServer:
         workers: The number of workers. Each is live until it leaves.
         policy: What to do about late workers.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax
         >>> from jaxdist.host import ParameterServer
         >>> server = ParameterServer(jnp.ones(2), optax.sgd(0.5), workers=2)

@@ -28,7 +28,7 @@ def sparse_value_and_grad(
         A function of the same arguments that returns the value and the gradients. It raises
         `ValueError` if a table's gradient is dense.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxdist
         >>> loss = lambda params, ids: params["table"][ids].sum()
         >>> grad = jaxdist.sparse_value_and_grad(loss, tables="table")

@@ -100,7 +100,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     Returns:
         An optimizer whose updates go through `optax.apply_updates` as a scatter.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxdist, optax
         >>> tx, table = jaxdist.lazy(optax.sgd(0.5)), jnp.ones(3)
         >>> grad = jaxdist.RowSparse(jnp.array([1]), jnp.array([2.0]), 3)

@@ -58,7 +58,7 @@ class RowSparse(Deferred):
         rows: One row for each index: its shape starts with the shape of `indices`.
         num_rows: The table's length.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxdist
         >>> sparse = jaxdist.RowSparse(jnp.array([2, 2, -1]), jnp.array([1.0, 2.0, 9.0]), 4)
         >>> (jnp.ones(4) + sparse).tolist()

@@ -80,7 +80,7 @@ def fit(
         FloatingPointError: If the loss or the model stops being finite. A non-finite loss is let
             pass if the optimizer has `skip_nonfinite` or `optax.apply_if_finite` in it.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxdist, optax
         >>> x = jnp.linspace(-1, 1, 256)
         >>> loss = lambda w, batch: jnp.mean((w * batch[0] - batch[1]) ** 2)
