@@ -128,6 +128,7 @@ class Lockstep:
 
     def _check(self, grads: Tree, state: RuleState, params: Tree | None, group: Group) -> None:
         check_unstacked(state, RuleState, self.rule.name)
+        trees.check_floats("the gradients", grads)
         self.rule.check(group.size, lockstep=True)
         if self.rule.sync_every is not None:
             if params is None:

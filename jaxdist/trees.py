@@ -122,6 +122,16 @@ def check_parameters(params: Tree) -> None:
             )
 
 
+def check_floats(name: str, tree: Tree) -> None:
+    """Integers would pass for counters, and be summed where they should be averaged."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not (is_float(leaf) or is_key(leaf)):
+            raise TypeError(
+                f"Leaf {spell(plain_path(path))} of {name} is {dtype_of(leaf)}. Cast it to the "
+                "parameter's floating-point type."
+            )
+
+
 def check_same_shapes(name: str, tree: Tree, like_name: str, like: Tree) -> None:
     """Raises unless `tree` has the leaves of `like`, shape for shape."""
 

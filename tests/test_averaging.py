@@ -254,3 +254,8 @@ def test_misused_state_and_params():
         tx.update(x, x, tx.init(x))
     with pytest.raises(ValueError, match="stacked in the same way"):
         jaxdist.eval_params(stack(tx.init(x), 2), x)
+
+
+def test_integer_gradients_are_refused_not_summed():
+    with pytest.raises(TypeError, match="gradients is int32"):
+        run(jaxdist.synchronous(optax.sgd(1.0)), 0.0, [np.int32([1, 3])])

@@ -141,6 +141,22 @@ def test_fit_resumes_with_another_worker_count(tmp_path, name):
     assert second.losses[-16:].mean() < first.losses[:16].mean() / 2
 
 
+@pytest.mark.parametrize("workers", [4, 2])
+def test_an_open_round_survives_a_checkpoint(tmp_path, workers):
+    def train(steps, workers):
+        def data(worker_id, start_step):  # all of it worker 0's, whose three Δs leave a round open
+            return [np.float32(1)] * (12 - start_step if worker_id == 0 and steps == 3 else 0)
+
+        tx = jaxdist.diloco(optax.sgd(1.0), sync_every=4)
+        options = {"protocol": "asynchronous", "checkpoint_dir": tmp_path}
+        return jaxdist.fit(
+            lambda w, x: w * x, 0.0, tx, data, steps=steps, workers=workers, **options
+        )
+
+    assert train(3, 4).params == pytest.approx(-0.7 * 1.9 * 12 / 4)
+    assert train(12 // workers, workers).params == pytest.approx(-0.7 * 1.9 * 12 / 4)
+
+
 def stored_state(method="elastic_averaging", workers=2, params=START):
     return jaxdist.Workers(workers).replicate((params, METHODS[method].init(params)))
 

@@ -80,6 +80,7 @@ def test_pushes_can_carry_rows():
     [
         ((0, {"w": ONES * np.nan}, 0), "Leaf w .* not finite"),
         ((0, {"w": ONES[:2]}, 0), r"Leaf w is \(2,\)"),
+        ((0, {"w": ONES.astype("i4")}, 0), "Leaf w of the push is int32"),
         ((0, {"v": ONES}, 0), "missing"),
         ((0, {"w": ONES}, 1), "version 1.*only at 0"),
         ((2, {"w": ONES}, 0), "below workers=2"),

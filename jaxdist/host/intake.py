@@ -92,6 +92,7 @@ def checked(name: str, tree: Tree, like: Tree, device: Any) -> Tree:
         trees.check_same_shapes(name, tree, "the parameters", like)
         found = trees.by_path(tree, is_deferred)
         tree = trees.map_with_path(lambda path, _: found[path], like)
+    trees.check_floats(name, tree)
     tree = to_device(tree, device)
     check_finite(name, tree)
     return tree

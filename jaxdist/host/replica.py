@@ -120,9 +120,14 @@ class Replica:
         """Exchanges the fragments that have stepped since their last exchange."""
         math = self._math
         behind = [j for j in range(math.fragments.count) if not math.rule.due(self.steps, j)]
-        if math.rule.sync_every is not None and self.steps and behind:
+        if math.rule.sync_every is not None and behind and self._has_strayed():
             nothing = trees.wide_zeros(self.state.params)
             self.state = self._exchanged(behind, nothing, (self.steps, self.worker), push)
+
+    def _has_strayed(self) -> bool:
+        """False for a worker that has just started from the center, as after a resize."""
+        pairs = zip(*map(jax.tree.leaves, (self.state.params, self.state.anchor)), strict=True)
+        return any((own != anchor).any() for own, anchor in pairs)
 
     def _exchanged(self, due: list[int], update: Tree, when: Any, push: Push) -> ReplicaState:
         math, state = self._math, self.state

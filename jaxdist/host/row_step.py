@@ -148,6 +148,7 @@ class RowStep:
 
         wanted = trees.map_with_path(if_given, self._like)
         trees.check_same_shapes("the gradients", grads, "the parameters", wanted)
+        trees.check_floats("the gradients", grads)
         return [found.get(path) for path in trees.by_path(self._like)]
 
 

@@ -41,6 +41,23 @@ class _Part:
     weight: float = 0.0
     members: frozenset[int] = frozenset()
 
+    def joined_by(self, worker: int, contribution: Tree, factor: float) -> "_Part":
+        alone = factor == 1 and not self.count
+        total = contribution if alone else _add(self.total, contribution, factor)
+        members = self.members | {worker}
+        return _Part(self.center, self.shared, total, self.count + 1, self.weight + factor, members)
+
+    def stored_round(self, workers: int) -> dict[str, Tree]:
+        """As shares of a full round, which hold for any number of workers."""
+        total = self.total if self.count else trees.wide_zeros(self.center)
+        return {"mean": trees.divide(total, workers), "share": jnp.float32(self.count / workers)}
+
+    def with_round(self, stored: dict[str, Tree], workers: int) -> "_Part":
+        if not stored["share"]:
+            return self
+        count = max(1, round(float(stored["share"]) * workers))
+        return _Part(self.center, self.shared, trees.scale(stored["mean"], workers), count, count)
+
 
 class Server(Hub):
     """Holds the center of `rule`.
@@ -124,16 +141,7 @@ class Server(Hub):
             contribution = self._meet(
                 part.center, message, then, self._context(worker, self._clock).step, worker
             )
-        part = _Part(
-            part.center,
-            part.shared,
-            contribution
-            if factor == 1 and not part.count
-            else _add(part.total, contribution, factor),
-            part.count + 1,
-            part.weight + factor,
-            part.members | {worker},
-        )
+        part = part.joined_by(worker, contribution, factor)
         if self._is_full(part):
             part = self._closed(part)
         elif rows.sparse_paths(part.total):  # refuse now what the optimizer would refuse later
@@ -231,16 +239,7 @@ class Server(Hub):
                 "shared": tuple(part.shared for part in self._parts),
             }
             if self._rule.commits_in_rounds:
-                # Stored as shares of a full round, which hold for any number of workers.
-                arrays["rounds"] = [
-                    {
-                        "mean": trees.divide(p.total, self.workers)
-                        if p.count
-                        else trees.wide_zeros(p.center),
-                        "share": jnp.float32(p.count / self.workers),
-                    }
-                    for p in self._parts
-                ]
+                arrays["rounds"] = [part.stored_round(self.workers) for part in self._parts]
             return intake.copy_to(arrays, self._device)
 
     def load_arrays(self, arrays: dict[str, Tree]) -> None:
@@ -250,12 +249,7 @@ class Server(Hub):
                 map(_Part, self._fragments.split(arrays["center"]), arrays["shared"])
             )
             for j, saved in enumerate(arrays.get("rounds", ())):
-                if saved["share"]:
-                    count = max(1, round(float(saved["share"]) * self.workers))
-                    total = trees.scale(saved["mean"], self.workers)
-                    self._parts[j] = dataclasses.replace(
-                        self._parts[j], total=total, count=count, weight=count
-                    )
+                self._parts[j] = self._parts[j].with_round(saved, self.workers)
 
 
 @jax.jit

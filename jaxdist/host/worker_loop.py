@@ -66,9 +66,9 @@ class Worker:
     def figures(self) -> dict[str, Any]:
         """What its codec and its `skip_nonfinite` have to report."""
         figures = codec_figures([(trees.by_path(f), 0) for f in self._replica.state.feedback if f])
-        return figures | (
-            {"skipped": self._gates.skipped} if self._plan.job.tolerates_nonfinite else {}
-        )
+        if self._plan.job.tolerates_nonfinite:
+            figures["skipped"] = self._gates.skipped
+        return figures
 
     def run(self, link: Any) -> bool:
         """Trains until the run's steps are taken, or its data ends: then it returns False."""
