@@ -6,23 +6,27 @@ import sys
 
 import jax
 import network
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from timing import ROOT, data_folder, figure_path, print_table
 
 from race import task, with_jax
 
 TARGET_STEPS, BYTES_A_SECOND = 300, 1e8 / 8
+ROUNDS, CLOSE = 3, 1.75
 RATES = (1e-3, 2e-3, 4e-3)
 OUTERS = [{"outer": outer, "momentum": momentum} for outer, momentum in ((1.0, 0.3), (0.7, 0.6))]
 GRIDS = {
     "alone": [{"rate": rate} for rate in RATES],
     "power": [{"rank": rank} for rank in (2, 8)],
     "local": [{"period": period} for period in (20, 40, 80)],
+    "local4": [{"period": period} for period in (10, 20)],
     "diloco": [{"period": period, **outer} for period in (40, 80) for outer in OUTERS],
     "diloco4": [{"period": period, **outer} for period in (10, 20) for outer in OUTERS],
 }
 ENTRANTS = {
     "One worker": ("jax", "alone"),
+    "jaxdist local_sgd, 4 bits": ("jax", "local4"),
     "jaxdist diloco, 4 bits": ("jax", "diloco4"),
     "torchft DiLoCo": ("torch", "diloco"),
     "jaxdist diloco": ("jax", "diloco"),
@@ -64,31 +68,45 @@ def tune(text):
     figure_path("race-settings.json").write_text(json.dumps(tuned))
 
 
-def race(text, tuned, wanted):
-    path = figure_path("race.json")
-    results = json.loads(path.read_text()) if path.exists() else {"100mbit": {}, "unshaped": {}}
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "benchmarks"))),
-    }
-    for name, (library, method) in ENTRANTS.items():
-        for rate in results if wanted("race") or wanted(f"{library}-{method}") else ():
-            settings = {
-                "library": library,
-                "method": method,
-                **tuned["common"],
-                **tuned.get(method, {}),
-            }
-            with network.link(None if rate == "unshaped" else rate) as hosts:
-                command = [sys.executable, "-m", "race.entrant", text, json.dumps(settings)]
-                commands = [[*host, *command, rank] for rank, host in enumerate(hosts)]
-                points = json.loads(
-                    network.outputs(commands[: 1 if method == "alone" else 2], env=environment)[0]
-                )
-            print(name, rate, points[-1], flush=True)
-            results[rate][name] = points
-            path.write_text(json.dumps(results))
-    return results
+def run(text, tuned, name, rate):
+    library, method = ENTRANTS[name]
+    settings = {"library": library, "method": method, **tuned["common"], **tuned.get(method, {})}
+    path = os.pathsep.join(map(str, (ROOT, ROOT / "benchmarks")))
+    command = [sys.executable, "-m", "race.entrant", text, json.dumps(settings)]
+    with network.link(None if rate == "unshaped" else rate) as hosts:
+        commands = [[*host, *command, rank] for rank, host in enumerate(hosts)]
+        printed = network.outputs(
+            commands[: 1 if method == "alone" else 2],
+            env={**os.environ, "PYTHONPATH": path, "RUST_LOG": "error"},
+        )
+    points = json.loads(printed[0])
+    print(name, rate, points[-1], flush=True)
+    return points
+
+
+def race(text, tuned):
+    """Everyone runs once on each link. The slow link's front runners then take more turns."""
+
+    def seconds(points):
+        return task.crossing(points, tuned["common"]["target"], "seconds")
+
+    runs = {"100mbit": {}, "unshaped": {}}
+    for name in ENTRANTS:
+        for rate, curves in runs.items():
+            curves[name] = [run(text, tuned, name, rate)]
+    slow = runs["100mbit"]
+    best = min(seconds(first) for (first,) in slow.values())
+    close = [name for name, (first,) in slow.items() if seconds(first) < CLOSE * best]
+    for name in close * (ROUNDS - 1):
+        slow[name].append(run(text, tuned, name, "100mbit"))
+
+    def median(curves):
+        middle = sorted(curves, key=seconds)[len(curves) // 2]
+        middle[-1]["all_seconds"] = sorted(map(seconds, curves))
+        return middle
+
+    results = {rate: {n: median(c) for n, c in curves.items()} for rate, curves in runs.items()}
+    figure_path("race.json").write_text(json.dumps(results))
 
 
 def report(results, tuned):
@@ -104,6 +122,8 @@ def report(results, tuned):
             f"{key} {value}" for key, value in {"rate": tuned["common"]["rate"], **own}.items()
         )
         times = [f"{seconds[rate][name]:.1f}" for rate in results]
+        if len(turns := points[-1]["all_seconds"]) > 1:
+            times[0] += f" ({turns[0]:.1f}–{turns[-1]:.1f})"
         rows.append(
             [
                 name,
@@ -129,7 +149,7 @@ def report(results, tuned):
                 times,
                 losses,
                 "--" if ENTRANTS[name][0] == "torch" else "-",
-                color=f"C{i}",
+                color=colormaps["tab20"](2 * i % 20 + i // 10),
                 label=name,
             )
         axes.axhline(target, color="grey", linewidth=0.5)
@@ -151,4 +171,6 @@ text = data / "tinyshakespeare/input.txt"
 if wanted("tune"):
     tune(text)
 tuned = json.loads(figure_path("race-settings.json").read_text())
-report(race(text, tuned, wanted), tuned)
+if wanted("race"):
+    race(text, tuned)
+report(json.loads(figure_path("race.json").read_text()), tuned)

@@ -40,12 +40,12 @@ def optimizer(settings):
     adam = optax.adam(optax.linear_schedule(rate / task.WARMUP, rate, task.WARMUP - 1))
     if method in ("alone", "pmean"):
         return adam
-    if method == "local":
-        return jaxdist.local_sgd(adam, sync_every=settings["period"])
+    four_bits = codecs.quantize(4) if method.endswith("4") else None
+    if method in ("local", "local4"):
+        return jaxdist.local_sgd(adam, sync_every=settings["period"], codec=four_bits)
     if method in ("diloco", "diloco4"):
         outer = {"outer_learning_rate": settings["outer"], "outer_momentum": settings["momentum"]}
-        codec = codecs.quantize(4) if method == "diloco4" else None
-        return jaxdist.diloco(adam, sync_every=settings["period"], codec=codec, **outer)
+        return jaxdist.diloco(adam, sync_every=settings["period"], codec=four_bits, **outer)
     if method == "sharing":
         return jaxdist.gradient_sharing(adam)
     codec = {"cast": codecs.cast("bfloat16"), "power": codecs.power_sgd(settings.get("rank", 1))}
