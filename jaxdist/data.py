@@ -54,10 +54,10 @@ def _count_examples(data: Tree) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class ArrayBatches:
-    """Deals examples to workers once; each then goes over its own in a new order every epoch.
+    """Deals the examples into a share for each worker. After an epoch, each moves to the next one.
 
-    Batches run on across epochs, so no example is dropped. A batch depends only on the seed, the
-    worker and the step, which is what lets a run resume.
+    So a slow worker keeps no examples from being seen. Batches run on across epochs, and none is
+    dropped. A batch depends only on the seed, the worker and the step, which lets a run resume.
     """
 
     arrays: Tree
@@ -78,20 +78,24 @@ class ArrayBatches:
 
     def order(self, worker_id: int, start_step: int) -> "Order":
         dealt = np.random.default_rng(self.seed).permutation(_count_examples(self.arrays))
-        return Order(
-            dealt[worker_id :: self.workers], [self.seed, worker_id], start_step * self.batch_size
-        )
+        shares = [
+            dealt[(worker_id + i) % self.workers :: self.workers] for i in range(self.workers)
+        ]
+        return Order(shares, [self.seed, worker_id], start_step * self.batch_size)
 
 
 class Order:
-    """An endless stream of `own` examples, shuffled anew each epoch, from the `skip`-th on."""
+    """An endless stream of examples from the `skip`-th on: `shares` in turn, each time shuffled."""
 
-    def __init__(self, own: np.ndarray, seed: list[int], skip: int) -> None:
-        first_epoch, skip = divmod(skip, len(own))
-        generators = (
-            np.random.default_rng([*seed, epoch + 1]) for epoch in itertools.count(first_epoch)
+    def __init__(self, shares: list[np.ndarray], seed: list[int], skip: int) -> None:
+        rounds, skip = divmod(skip, sum(map(len, shares)))
+        first = rounds * len(shares)
+        while skip >= (size := len(shares[first % len(shares)])):
+            first, skip = first + 1, skip - size
+        self._epochs = (
+            np.random.default_rng([*seed, epoch + 1]).permutation(shares[epoch % len(shares)])
+            for epoch in itertools.count(first)
         )
-        self._epochs = (generator.permutation(own) for generator in generators)
         self._waiting = next(self._epochs)[skip:]
 
     def take(self, count: int) -> np.ndarray:

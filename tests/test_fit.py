@@ -75,6 +75,17 @@ def test_arrays_are_shuffled_and_seen_once_an_epoch():
     assert (epochs != examples_seen(1)).any()
 
 
+def test_one_worker_alone_comes_to_every_example_and_can_resume_anywhere():
+    def taken(start, count):
+        return np.concatenate(list(itertools.islice(source(1, start), count)))
+
+    source = jaxdist.data.batch_source(np.arange(11), 3, 1, seed=0)
+    whole = taken(0, 33)
+    np.testing.assert_array_equal(np.sort(whole.reshape(3, 11)), [np.arange(11)] * 3)
+    for start in range(33):
+        np.testing.assert_array_equal(taken(start, 33 - start), whole[start:])
+
+
 def test_every_worker_and_step_gets_its_own_key():
     def noise(w, batch, key):
         return jax.random.uniform(key) + 0 * w
