@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -85,7 +86,7 @@ class Group:
         return index
 
     def sum(self, tree: Tree) -> Tree:
-        return self._all_reduce(lax.psum, tree)
+        return self._all_reduce(_psum, tree)
 
     def max(self, tree: Tree) -> Tree:
         return self._all_reduce(lax.pmax, tree)
@@ -138,6 +139,25 @@ class Group:
                 )
 
 
+def _vmapped(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def _psum(tree: Tree, names: tuple[str, ...]) -> Tree:
+    """On CPU, jaxlib 0.10 sums along a vmap's axis 40 times slower than it multiplies by ones."""
+
+    def add_up(leaf: jax.Array, name: str) -> jax.Array:
+        if trees.dtype_of(leaf) not in (jnp.float32, jnp.float64):
+            return lax.psum(leaf, name)
+        stacked = lax.all_gather(leaf, name)
+        return jnp.tensordot(jnp.ones(len(stacked), stacked.dtype), stacked, 1)
+
+    vmapped = _vmapped(names) if jax.default_backend() == "cpu" else ()
+    for name in vmapped:
+        tree = jax.tree.map(functools.partial(add_up, name=name), tree)
+    return lax.psum(tree, tuple(name for name in names if name not in vmapped))
+
+
 def _pays_for_each_array(tree: Tree) -> bool:
     """Gloo takes its round trips once an array, so there one long array is faster than many."""
     mesh, leaves = jax.sharding.get_abstract_mesh(), jax.tree.leaves(tree)
@@ -178,7 +198,7 @@ def branch(
     Only the branch taken runs, also under `vmap`, and the branches may differ in varying type.
     """
     mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
-    batched = tuple(name for name in _real_names(names) if name not in mesh_axes)
+    batched = _vmapped(_real_names(names))
     if batched:  # vmap would turn a batched cond into a select, which runs both branches
         predicate = lax.pmax(predicate, batched)
     if not any(_varying(lax.axis_index(name)) for name in mesh_axes):
