@@ -183,6 +183,23 @@ def speed_table(x, y, sizes, ratings, vocabulary, rows):
     print_table("hogwild", ["Million samples a second", *columns], table)
 
 
+def quality_table(tasks):
+    variants = {name: variant for name, variant in VARIANTS.items() if "1 replica" not in name}
+    variants["jaxdist, 8 replicas"] = 8, {"path": "replicas"}
+
+    def cell(train, score, threads, options):
+        results = [train(threads, **options) for _ in range(3)]
+        steps = np.array([result.metrics["steps_per_worker"] for result in results])
+        busiest = np.median(steps.max(1) / steps.sum(1))
+        return f"{np.median([score(result.params) for result in results]):#.4g} ({busiest:.0%})"
+
+    table = [
+        [name, *(cell(*task, *variant) for task in tasks.values())]
+        for name, variant in variants.items()
+    ]
+    print_table("hogwild-quality", ["Held out", *tasks], table)
+
+
 def main():
     data, wanted = data_folder()
     gloss = [str(data / f"wordnet_gloss/{part}.libsvm.gz") for part in ("train", "test")]
@@ -192,31 +209,21 @@ def main():
     if wanted("speed"):
         speed_table(x, y, sizes, ratings, vocabulary, rows)
     if wanted("quality"):
-        table = []
-        for name, (threads, options) in {
-            **VARIANTS,
-            "jaxdist, 8 replicas": (8, {"path": "replicas"}),
-        }.items():
-            if name != "jaxdist, 1 replica":
-                linear = linear_classifier.train(x, y, threads, **options).params
-                factors = matrix_factorisation.train(sizes, ratings, threads, **options).params
-                vectors = word_vectors.train(vocabulary, rows, threads, **options).params
-                scores = (
-                    matrix_factorisation.rmse(factors, rated),
-                    word_vectors.loss_fn(vectors, held_out),
-                )
-                table.append(
-                    [
-                        name,
-                        f"{linear_classifier.accuracy(linear, *labelled):.2%}",
-                        *(f"{s:.4f}" for s in scores),
-                    ]
-                )
-        print_table(
-            "hogwild-quality",
-            ["Held out", "Linear: accuracy", "Ratings: RMSE", "Word vectors: loss"],
-            table,
-        )
+        tasks = {
+            "Linear: accuracy, %": (
+                functools.partial(linear_classifier.train, x, y),
+                lambda params: 100 * linear_classifier.accuracy(params, *labelled),
+            ),
+            "Ratings: RMSE": (
+                functools.partial(matrix_factorisation.train, sizes, ratings),
+                lambda params: matrix_factorisation.rmse(params, rated),
+            ),
+            "Word vectors: loss": (
+                functools.partial(word_vectors.train, vocabulary, rows),
+                lambda params: word_vectors.loss_fn(params, held_out),
+            ),
+        }
+        quality_table(tasks)
 
 
 if __name__ == "__main__":

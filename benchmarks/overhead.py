@@ -10,7 +10,7 @@ from timing import interleaved, print_table, repeated
 
 import jaxdist
 
-ADAM, STEPS, BATCH = optax.adam(1e-4), 10, 64
+ADAM, STEPS, BATCH = optax.adam(1e-4), 2, 64
 MODELS = {"4 leaves of 1024²": (4, 1024), "200 leaves of 64²": (200, 64)}
 NEVER = 10**9  # a period that keeps every timed step local
 PERIODIC = {
@@ -73,7 +73,7 @@ def main():
             for name, (step, state, x) in field.items()
         }
         calls = {name: repeated(step, state, STEPS, x) for name, (step, state, x) in field.items()}
-        seconds = interleaved(calls)
+        seconds = interleaved(calls, rounds=75)
         for name in ("synchronous", *PERIODIC):
             base, size = "pmean" if name == "synchronous" else "optax", 4 * depth * width**2
             kept = memory[name].argument_size_in_bytes - memory[base].argument_size_in_bytes

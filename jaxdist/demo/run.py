@@ -49,21 +49,19 @@ def train(
     **options: Any,
 ) -> Run:
     """Trains with `jaxdist.fit`, which gets `options`, evaluating about `points` times."""
-    curve: list[Point] = []
+    kept: list[tuple[Any, tuple[int, int, float]]] = []
     params = model.init(jax.random.key(seed), corpus.symbols)
     batches = batch_source(corpus.train, workers, BATCH_SIZE, seed)
     start = time.perf_counter()
 
-    def evaluate(step: int, params: Any, metrics: dict[str, Any]) -> None:
-        nonlocal start
-        paused = time.perf_counter()
-        loss = float(_held_out_loss(jax.device_get(params), corpus.held_out))
-        curve.append(Point(step, metrics["bytes_sent"] if workers > 1 else 0, paused - start, loss))
-        start += time.perf_counter() - paused
+    # Losses are computed afterwards: a clock cannot be stopped for workers that do not wait.
+    def keep(step: int, params: Any, metrics: dict[str, Any]) -> None:
+        params, sent = jax.device_get(params), metrics["bytes_sent"] if workers > 1 else 0
+        kept.append((params, (step, sent, time.perf_counter() - start)))
 
     def callback(record: jaxdist.StepRecord) -> None:
         if record.step % max(1, steps // points) == 0 and record.step < steps:
-            evaluate(record.step, record.eval_params(), record.metrics())
+            keep(record.step, record.eval_params(), record.metrics())
 
     result = jaxdist.fit(
         model.loss,
@@ -75,5 +73,6 @@ def train(
         callback=callback if points > 1 else None,
         **options,
     )
-    evaluate(steps, result.params, result.metrics)
+    keep(steps, result.params, result.metrics)
+    curve = [Point(*when, float(_held_out_loss(then, corpus.held_out))) for then, when in kept]
     return Run(curve, result.metrics)
