@@ -196,8 +196,10 @@ def test_only_the_worker_with_the_nan_skips(protocol):
 
 @each_protocol
 @pytest.mark.parametrize("optimizer", [SGD, jaxdist.hogwild(SGD)], ids=["plain", "hogwild"])
-def test_ctrl_c_stops_the_run(protocol, optimizer):
-    pressed = []
+def test_ctrl_c_stops_the_run(protocol, optimizer, request):
+    # A shell starts background jobs with SIGINT ignored.
+    inherited, pressed = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
 
     def press(record):
         if record.step == 20:
