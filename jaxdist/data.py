@@ -37,8 +37,9 @@ def batch_source(data: Tree, workers: int, batch_size: int | None, seed: int) ->
 
 
 def _count_examples(data: Tree) -> int:
+    leaves = {} if isinstance(data, Iterator) else trees.by_path(data)
     shapes: dict[trees.Path, tuple[int, ...]] = {
-        path: getattr(leaf, "shape", ()) for path, leaf in trees.by_path(data).items()
+        path: getattr(leaf, "shape", ()) for path, leaf in leaves.items()
     }
     if not shapes or not all(shapes.values()):
         raise TypeError(

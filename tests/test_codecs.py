@@ -91,13 +91,9 @@ def test_sent_plus_residual_plus_clipped_is_the_input(name, leaves, seed):
                     clipped += np.sum(gap**2)
                     if name != "threshold clipped":
                         np.testing.assert_allclose(gap, 0, atol=2e-6 * scale)
-            if name == "threshold clipped" and magnitude < 1e20:
+            if name == "threshold clipped":
                 reported = jaxdist.metrics(state)["clipped_norm"]
                 assert reported == pytest.approx(clipped**0.5, rel=1e-4, abs=1e-5)
-            elif name == "threshold clipped":
-                assert jaxdist.metrics(state)["clipped_norm"] == pytest.approx(
-                    clipped**0.5, rel=1e-4
-                )
 
 
 @each_codec
@@ -109,6 +105,12 @@ def test_a_non_finite_input_shows_at_once_and_is_not_kept(name):
     assert np.isnan(sent[1]).all() and np.isnan(sent[2]).all()
     assert np.isfinite(sent[3]).all() and np.isfinite(residual(states[3])).all()
     assert sent[3].any()
+
+
+@pytest.mark.parametrize("size", [1e3, 1e25, 1e37])
+def test_the_clipped_norm_holds_values_whose_squares_overflow(size):
+    _, [state] = send(codecs.threshold(1.0, density=None), [floats(3, -4) * size])
+    assert jaxdist.metrics(state)["clipped_norm"] == pytest.approx(5 * size, rel=0.01)
 
 
 def test_a_fixed_threshold_waits_for_a_whole_quantum():

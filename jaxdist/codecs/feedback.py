@@ -74,7 +74,8 @@ def keep(
     for i, limit in enumerate(limits):
         if limit is not None and norm is not None:
             kept[i] = jnp.clip(unsent[i], -limit, limit)
-            unit = jnp.where(limit > 0, limit, 1)  # keeps the squares within float32
+            # In this unit the squares, and its own reciprocal, stay within float32.
+            unit = jnp.clip(jnp.abs(unsent[i]).max(), 1e-30, 1e30)
             lost = unit * jnp.linalg.norm((unsent[i] - kept[i]) / unit)
             norm = jnp.hypot(norm, lost.astype(norm.dtype))
     return feedback._replace(
