@@ -19,7 +19,7 @@ WIDTH, BATCH, PENALTY = 16, 32, 0.1
 def read(path):
     """Table sizes, and (user, item, centred rating) arrays to train and to test on."""
     lines = read_text(path).decode("latin-1").replace("::", "\t").splitlines()
-    lines = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    lines = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip(",; \t")]
     delimiter = next((mark for mark in "\t;," if mark in lines[-1][1]), " ")
     records = []
     for number, line in lines:

@@ -5,6 +5,7 @@ import collections
 import pathlib
 import re
 import sys
+import unicodedata
 
 import jax
 import numpy as np
@@ -18,7 +19,8 @@ WIDTH, WINDOW, NEGATIVES, BATCH = 32, 3, 3, 32
 
 def read(path):
     """The vocabulary, and training and held-out rows of (word, neighbour, random words...)."""
-    words = re.findall(r"[^\W\d_]+", read_text(path).decode(errors="ignore").lower())
+    text = unicodedata.normalize("NFC", read_text(path).decode(errors="ignore"))
+    words = re.findall(r"[^\W\d_]+", text.lower())
     counts = {word: n for word, n in collections.Counter(words).most_common() if n >= 3}
     number = {word: i for i, word in enumerate(counts)}
     ids = np.array([number[word] for word in words if word in number], "uint32")
