@@ -1,19 +1,12 @@
-"""The small runs behind the stored checkpoints.
-
-`python tests/stored_runs.py` writes those of the current format that are missing. Never rewrite
-one: each stands for what users of a release have on disk.
-"""
+"""Small runs of every method. The archives in `fixtures` hold them, so they must not change."""
 
 import pathlib
-import shutil
-import tempfile
 
 import numpy as np
 import optax
 
 import jaxdist
 from jaxdist import codecs
-from jaxdist.state import FORMAT_VERSION
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 ADAM = optax.adam(0.05)
@@ -51,13 +44,3 @@ def fit(name, **options):
     workers = 2 if protocol == "synchronous" else 1
     options = {"workers": workers, "protocol": protocol, "per_worker_batch_size": 1, **options}
     return jaxdist.fit(loss, START, METHODS[method], np.arange(8), **options)
-
-
-if __name__ == "__main__":
-    for name in RUNS:
-        if not (target := FIXTURES / f"v{FORMAT_VERSION}" / name).exists():
-            with tempfile.TemporaryDirectory() as folder:
-                fit(name, steps=6, checkpoint_dir=folder)
-                shutil.copytree(f"{folder}/jaxdist_6", target / "jaxdist_6")
-            for marker in target.rglob("commit_success.txt"):
-                marker.write_text("")  # it names the temporary folder

@@ -1,0 +1,96 @@
+"""The public API may grow, but every call that a release accepted keeps its meaning."""
+
+import json
+import pkgutil
+from typing import NamedTuple
+
+import pytest
+from api_surface import RELEASES, parameters, surface
+
+# Users' pickles name these, whether they are public or not.
+PICKLED_CLASSES = [
+    "jaxdist.algorithms.accumulate:AccumulateState",
+    "jaxdist.algorithms.skip_nonfinite:SkipState",
+    "jaxdist.codecs.casting:Cast",
+    "jaxdist.codecs.feedback:Feedback",
+    "jaxdist.codecs.largest:TopK",
+    "jaxdist.codecs.quanta:Threshold",
+    "jaxdist.codecs.quanta:ThresholdState",
+    "jaxdist.codecs.rounding:Quantize",
+    "jaxdist.host.accumulators:BasicGradientsAccumulator",
+    "jaxdist.host.accumulators:EncodedGradientsAccumulator",
+    "jaxdist.sparse.rows:RowSparse",
+    "jaxdist.state:RuleState",
+    "jaxdist.state:Traffic",
+]
+
+
+class Parameter(NamedTuple):
+    position: int | None
+    by_name: bool
+    default: str | None
+
+
+def parse(words):
+    parsed, keyword_only = {}, False
+    for place, word in enumerate(words):
+        name, _, default = word.partition("=")
+        keyword_only |= name.startswith("*")
+        if name.startswith("**"):
+            parsed["**"] = Parameter(None, False, "{}")
+        elif name.startswith("*") and name != "*":
+            parsed["*"] = Parameter(len(parsed), False, "()")
+        elif name not in ("*", "/"):
+            position = None if keyword_only else len(parsed)
+            parsed[name] = Parameter(position, "/" not in words[place:], default or None)
+    return parsed
+
+
+def is_compatible(released, today):
+    if not (isinstance(released, list) and isinstance(today, list)):
+        return released == today
+    old, new = parse(released), parse(today)
+    return all(name in old or now.default for name, now in new.items()) and all(
+        name in new
+        and was.position in (None, new[name].position)
+        and was.by_name <= new[name].by_name
+        and was.default in (None, new[name].default)
+        for name, was in old.items()
+    )
+
+
+@pytest.mark.parametrize("release", sorted(RELEASES.glob("*.json")), ids=lambda path: path.stem)
+def test_every_released_name_and_signature_holds(release):
+    today = surface()
+    broken = [
+        f"{name} was {released}, and is {today.get(name, 'gone')}"
+        for name, released in json.loads(release.read_text()).items()
+        if not is_compatible(released, today.get(name))
+    ]
+    assert not broken, "\n".join(broken)
+
+
+@pytest.mark.parametrize("path", PICKLED_CLASSES)
+def test_a_class_is_where_pickles_look_for_it(path):
+    assert isinstance(pkgutil.resolve_name(path), type)
+
+
+@pytest.mark.parametrize(
+    ("today", "compatible"),
+    [
+        (lambda a, b=1, *, c, d=2: 0, True),
+        (lambda a, b=1, new=0, *, d=2, c, newer=0, **rest: 0, True),
+        (lambda a=0, b=1, c=0, d=2: 0, True),
+        (lambda a, *, c, d=2: 0, False),
+        (lambda renamed, b=1, *, c, d=2: 0, False),
+        (lambda b=1, a=0, *, c, d=2: 0, False),
+        (lambda a, new=0, b=1, *, c, d=2: 0, False),
+        (lambda a, b=1, *, c, d=3: 0, False),
+        (lambda a, b, *, c, d=2: 0, False),
+        (lambda a, b=1, *, c, d=2, required: 0, False),
+        (lambda a, *, b=1, c, d=2: 0, False),
+        (lambda a, /, b=1, *, c, d=2: 0, False),
+    ],
+)
+def test_only_growth_counts_as_compatible(today, compatible):
+    assert is_compatible(["a", "b=1", "*", "c", "d=2"], parameters(today)) is compatible
