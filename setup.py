@@ -1,4 +1,4 @@
-"""Builds the lock-free kernel. Without a compiler the package installs, and uses replicas."""
+"""Builds the lock-free kernel. Where that fails the package still installs, and uses replicas."""
 
 import importlib.util
 import os
@@ -6,6 +6,8 @@ import os
 from setuptools import Extension, setup
 
 jaxlib = importlib.util.find_spec("jaxlib")
+# The kernel uses nothing of Python's, yet is not tagged abi3. Free-threaded Pythons refuse that
+# tag, and it would let an older Python pick up a kernel built for a jaxlib newer than its own.
 kernel = Extension(
     "jaxdist.host._kernel",
     ["jaxdist/host/kernel.cc"],
@@ -14,6 +16,5 @@ kernel = Extension(
         *(("-isystem", os.path.join(os.path.dirname(jaxlib.origin), "include")) if jaxlib else ()),
     ],
     optional=True,
-    py_limited_api=True,  # it is loaded by ctypes, and uses nothing of Python's
 )
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(ext_modules=[kernel])
