@@ -1,7 +1,12 @@
 """Sparse logistic regression on a libsvm file with two classes, by lock-free Hogwild."""
 
 import argparse
+import bz2
+import gzip
+import io
+import pathlib
 import sys
+import zlib
 
 import jax
 import numpy as np
@@ -9,18 +14,67 @@ import optax
 from sklearn.datasets import load_svmlight_files
 
 import jaxdist
+from jaxdist.demo.text import plain_text
 
 BATCH = 32
 
 
+def rows_in(path):
+    """The lines that hold a row, by their numbers."""
+    opener = {".gz": gzip.open, ".bz2": bz2.open}.get(pathlib.Path(path).suffix.lower(), open)
+    try:
+        with opener(path, "rb") as file:
+            lines = plain_text(file.read(), path).split(b"\n")
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"Cannot read {path}: {error}") from None
+    rows = {number: line for number, line in enumerate(lines, 1) if line.split(b"#")[0].strip()}
+    if not rows:
+        raise ValueError(f"{path} has no rows.")
+    return rows
+
+
+def parse(*files):
+    """Features and labels of each list of lines, with the features numbered alike."""
+    parts = load_svmlight_files([io.BytesIO(b"\n".join(lines)) for lines in files])
+    if not all(np.isfinite(part).all() for part in (*parts[1::2], *(x.data for x in parts[::2]))):
+        raise ValueError("a number is not finite")
+    return parts
+
+
+def refuse_bad_line(path, rows):
+    """scikit-learn does not say which line it could not parse."""
+    for number, line in rows.items():
+        try:
+            parse([line])
+        except (ValueError, OverflowError) as error:
+            shown = line[:60].decode(errors="replace")
+            raise ValueError(
+                f"Line {number} of {path} is not `label index:value ...` ({error}): {shown!r}"
+            ) from None
+
+
 def read(train, test=None):
     """(features, ±1 labels) to train and to test on. Without `test`, a tenth is held out."""
-    x, y, *rest = load_svmlight_files([train, test] if test else [train])
-    classes = np.unique(y)
-    if len(classes) != 2 or len(y) < 10 * BATCH:
+    files = [(path, rows_in(path)) for path in (train, test) if path]
+    try:
+        x, y, *rest = parse(*(rows.values() for _, rows in files))
+    except (ValueError, OverflowError):
+        for path, rows in files:
+            refuse_bad_line(path, rows)
+        raise
+    classes, counts = np.unique(y, return_counts=True)
+    if len(classes) < 2 or len(y) < 10 * BATCH or not x.nnz:
         raise ValueError(
-            f"it has {len(classes)} classes and {len(y)} rows, but needs 2 and {10 * BATCH}"
+            f"{train} has {len(classes)} classes, {len(y)} rows and {x.nnz} values, "
+            f"but needs 2 classes and {10 * BATCH} rows with features."
         )
+    classes = np.sort(classes[np.argsort(counts)[-2:]])
+    for (path, rows), labels in zip(files, [y, *rest[1:]], strict=True):
+        if len(others := np.flatnonzero(~np.isin(labels, classes))):
+            raise ValueError(
+                f"Line {list(rows)[others[0]]} of {path} has the label {labels[others[0]]:g}, "
+                f"but the two classes to train on are {classes[0]:g} and {classes[1]:g}."
+            )
     if not rest:
         held, kept = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 10])
         x, y, rest = x[kept], y[kept], (x[held], y[held])
@@ -83,7 +137,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     try:
         training, testing = read(options.train, options.test)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: cannot use {options.train} as a libsvm file: {error}")
+    except ValueError as error:
+        sys.exit(f"error: {error}")
     result = train(*training, options.threads, options.epochs)
     print(f"{result.metrics['path']} path, accuracy {accuracy(result.params, *testing):.4f}")

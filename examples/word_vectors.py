@@ -3,10 +3,10 @@
 import argparse
 import collections
 import pathlib
-import re
 import sys
 import unicodedata
 
+import charset_normalizer
 import jax
 import numpy as np
 import optax
@@ -17,10 +17,22 @@ from jaxdist.demo.text import read_text
 WIDTH, WINDOW, NEGATIVES, BATCH = 32, 3, 3, 32
 
 
+def words_in(path):
+    match = charset_normalizer.from_bytes(read_text(path), cp_isolation=["utf_8", "cp1252"]).best()
+    if match is None:
+        raise ValueError(f"{path} is neither UTF-8 nor Windows-1252. Save it as UTF-8.")
+    if match.encoding == "cp1252":
+        print(f"note: {path} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
+    text = unicodedata.normalize("NFC", str(match)).lower()
+    # Words are made of letters and of marks, which are the vowels of Hindi and its kin.
+    gaps = {ord(sign): " " for sign in set(text) if unicodedata.category(sign)[0] not in "LM"}
+    unseen = dict.fromkeys(map(ord, "\N{SOFT HYPHEN}\N{VARIATION SELECTOR-16}"))
+    return text.translate(gaps | unseen).split()
+
+
 def read(path):
     """The vocabulary, and training and held-out rows of (word, neighbour, random words...)."""
-    text = unicodedata.normalize("NFC", read_text(path).decode(errors="ignore"))
-    words = re.findall(r"[^\W\d_]+", text.lower())
+    words = words_in(path)
     counts = {word: n for word, n in collections.Counter(words).most_common() if n >= 3}
     number = {word: i for i, word in enumerate(counts)}
     ids = np.array([number[word] for word in words if word in number], "uint32")

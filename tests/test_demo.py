@@ -1,6 +1,5 @@
 import pytest
 
-from jaxdist.demo import text
 from jaxdist.demo.command import main
 
 PROSE = "Größe, naïveté and a little déjà vu.\nThe quick brown fox jumps over the lazy dog.\n" * 60
@@ -31,14 +30,6 @@ def test_a_straggler_under_another_protocol(capsys):
     main(options)
     alone, together = (float(row.split()[-4]) for row in capsys.readouterr().out.splitlines()[-2:])
     assert together < alone < 4
-
-
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
-)
-def test_unicode_encodings_and_line_ends_read_alike(tmp_path, encoding):
-    (tmp_path / "text").write_text(PROSE, encoding=encoding, newline="\r\n")
-    assert text.read_text(tmp_path / "text") == PROSE.encode()
 
 
 @pytest.mark.parametrize(

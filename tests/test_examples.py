@@ -39,7 +39,7 @@ import sys, jax
 before = dict(jax.config.values)
 import jaxdist
 assert dict(jax.config.values) == before
-assert not {"ray", "orbax", "matplotlib", "flax"} & set(sys.modules)
+assert not {"ray", "orbax", "matplotlib", "flax", "charset_normalizer", "pandas"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 print(jax.device_count())
 """

@@ -1,6 +1,5 @@
 """Reading a text and cutting it into examples."""
 
-import codecs
 import dataclasses
 import pathlib
 
@@ -10,15 +9,6 @@ CONTEXT = 12
 MIN_BYTES = 2000
 _HELD_OUT_SHARE = 0.04
 _MAX_HELD_OUT = 20_000
-
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def read_text(path: pathlib.Path | None) -> bytes:
@@ -31,33 +21,28 @@ def read_text(path: pathlib.Path | None) -> bytes:
 
         return "\n".join(topics[name] for name in sorted(topics)).encode()
     try:
-        raw = path.read_bytes()
+        text = plain_text(path.read_bytes(), path)
     except OSError as error:
         raise ValueError(
             f"Cannot read {path}: {error.strerror}. Give the path of a text file."
         ) from None
-    if encoding := _unicode_encoding(raw):
-        raw = raw.decode(encoding, errors="replace").encode()
-    text = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if len(text) < MIN_BYTES:
         problem = f"is too short, at {len(text)} bytes" if text else "is empty"
         raise ValueError(f"{path} {problem}. Give a file of {MIN_BYTES} bytes or more.")
     return text
 
 
-def _unicode_encoding(raw: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    # Without a mark, wide encodings show in where their zero bytes fall.
-    zeros = [raw[offset::4].count(0) for offset in range(4)]
-    if sum(zeros) <= len(raw) / 100:
-        return None
-    if min(zeros[2:]) > len(raw) / 4.4:
-        return "utf-32-le" if zeros[0] < len(raw) / 8 else "utf-32-be"
-    if min(zeros[:2]) > len(raw) / 4.4:
-        return "utf-32-be"
-    return "utf-16-le" if sum(zeros[1::2]) > sum(zeros[::2]) else "utf-16-be"
+def plain_text(raw: bytes, path: pathlib.Path | str) -> bytes:
+    """`raw`, the contents of `path`, with Unix line ends and any form of Unicode as plain UTF-8."""
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(raw, preemptive_behaviour=False).best()
+    # Which code page an older file has is only a guess, and a wrong one would change the text.
+    if match is not None and match.encoding.startswith("utf"):
+        raw = str(match).encode()
+    elif match is None and b"\0" in raw:
+        raise ValueError(f"{path} is not plain text. Unpack it, or save it as UTF-8 text.")
+    return raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 @dataclasses.dataclass(frozen=True)
