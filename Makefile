@@ -19,13 +19,13 @@ test-slow: $(VENV)/.has-dev
 # Builds a copy of the package with an instrumented kernel. Python itself leaks by design.
 test-asan: $(VENV)/.has-dev
 	rm -rf build/asan && mkdir -p build/asan && cp -r jaxdist tests pyproject.toml build/asan
-	cd build/asan && rm -f jaxdist/host/*.so && \
-	  $(CXX) -std=c++17 -O1 -g -fsanitize=address -shared -fPIC jaxdist/host/kernel.cc \
+	cd build/asan && rm -f jaxdist/lock_free/*.so && \
+	  $(CXX) -std=c++17 -O1 -g -fsanitize=address -shared -fPIC jaxdist/lock_free/kernel.cc \
 	    -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')" \
-	    -o jaxdist/host/_kernel.so && \
+	    -o jaxdist/lock_free/_kernel.so && \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 JAXDIST_REQUIRE_KERNEL=1 \
-	    $(PYTEST) tests/test_hogwild.py -k "kernel or (native and not serial and not fit)"
+	    $(PYTEST) tests/lock_free -k "kernel or (native and not serial and not fit)"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -40,7 +40,7 @@ bench: $(VENV)/.has-peers
 	@test -d "$(DATA)" || { echo "Pass DATA=folder; docs/benchmarks.md says what it holds."; exit 1; }
 	$(BIN)/python benchmarks/overhead.py
 	$(KEEP_MEMORY) $(BIN)/python benchmarks/overhead.py
-	for name in encoding sparse threads scaling; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in encoding sparse threads scaling checkpoints; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/hogwild.py "$(DATA)"
 	$(BIN)/python benchmarks/quality.py "$(DATA)"
 	tests/sandbox $(BIN)/python benchmarks/faults.py
@@ -58,6 +58,6 @@ $(VENV)/.has-peers: benchmarks/requirements.txt $(VENV)/.has-dev
 	touch $@
 
 # One stamp an extra, so that each target installs only what it needs.
-$(VENV)/.has-%: pyproject.toml setup.py jaxdist/host/kernel.cc | $(VENV)/.has-uv
+$(VENV)/.has-%: pyproject.toml setup.py jaxdist/lock_free/kernel.cc | $(VENV)/.has-uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package jaxdist --editable ".[$*]"
 	touch $@

@@ -9,8 +9,8 @@ jaxlib = importlib.util.find_spec("jaxlib")
 # The kernel uses nothing of Python's, yet is not tagged abi3. Free-threaded Pythons refuse that
 # tag, and it would let an older Python pick up a kernel built for a jaxlib newer than its own.
 kernel = Extension(
-    "jaxdist.host._kernel",
-    ["jaxdist/host/kernel.cc"],
+    "jaxdist.lock_free._kernel",
+    ["jaxdist/lock_free/kernel.cc"],
     extra_compile_args=[
         *("-std=c++17", "-O3", "-g0", "-fvisibility=hidden"),
         *(("-isystem", os.path.join(os.path.dirname(jaxlib.origin), "include")) if jaxlib else ()),

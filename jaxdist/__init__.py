@@ -11,7 +11,7 @@ from jaxdist.algorithms.local_sgd import diloco, local_sgd
 from jaxdist.algorithms.skip_nonfinite import skip_nonfinite
 from jaxdist.algorithms.synchronous import synchronous
 from jaxdist.inspection import eval_params, metrics
-from jaxdist.lockstep import from_rule
+from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse.gradients import sparse_value_and_grad
 from jaxdist.sparse.lazy import lazy

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdist.trees import Tree
+from jaxdist.base.trees import Tree
 
 
 class Fragments:
@@ -18,7 +17,7 @@ class Fragments:
 
     def __init__(self, like: Tree, count: int) -> None:
         leaves = jax.tree.leaves(like)
-        self._structure: Any = jax.tree.structure(like)
+        self._structure: Tree = jax.tree.structure(like)
         sizes = [math.prod(np.shape(leaf)) for leaf in leaves]
         loads = [0] * count
         self._owners = [0] * len(leaves)

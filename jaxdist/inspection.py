@@ -2,15 +2,14 @@
 
 import collections
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdist import collectives, counters, processes, trees
-from jaxdist.collectives import AxisName
+from jaxdist.base import collectives, counters, processes, trees
+from jaxdist.base.collectives import AxisName
+from jaxdist.base.trees import Leaf, Path, Tree
 from jaxdist.state import Found, Traffic, find_states, outermost
-from jaxdist.trees import Path, Tree
 
 # The counter that each wrapper adds to the metrics.
 _WRAPPER_COUNTERS = {"accumulate": "micro_steps", "skip_nonfinite": "skipped"}
@@ -20,16 +19,30 @@ def eval_params(opt_state: Tree, params: Tree) -> Tree:
     """Returns the model to evaluate: the outermost center, or else the workers' consensus.
 
     Args:
-        opt_state: Any tree that holds jaxdist's state, stacked over workers or not.
+        opt_state: Leaf tree that holds jaxdist's state, stacked over workers or not.
         params: The workers' parameters, stacked like `opt_state`.
 
     Returns:
         New arrays, typed like `params`, without worker axes.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> tx = jaxdist.local_sgd(optax.sgd(0.1), sync_every=5)
+        >>> opt_state = jaxdist.Workers(2).replicate(tx.init(4.0))
+        >>> float(jaxdist.eval_params(opt_state, jnp.array([1.0, 3.0])))  # the center
+        4.0
     """
+    centers, stacked = centers_of(opt_state, params), find_states(opt_state)[0].stacked
+    model = trees.map_with_path(lambda path, x: centers.get(path, x), params)
+    return processes.local_copy(trees.keep_dtypes(trees.merge_workers(model, stacked), params))
+
+
+def centers_of(opt_state: Tree, params: Tree) -> dict[Path, jax.Array]:
+    """The outermost center of each leaf that has one. Raises unless the two go together."""
     states = _states_in(opt_state)
     stacked, leaves = states[0].stacked, trees.by_path(params)
     workers = np.shape(next(iter(states[0].under("tag").values())))
-    centers: dict[Path, Any] = {}
+    centers: dict[Path, jax.Array] = {}
     for state in reversed(states):
         centers.update(state.under("center"))
     for path, leaf in {**leaves, **centers}.items():
@@ -40,20 +53,14 @@ def eval_params(opt_state: Tree, params: Tree) -> Tree:
                 f"which does not fit opt_state with its worker axes {workers}. Pass the "
                 "parameters that go with this state, stacked in the same way."
             )
-    model = trees.map_with_path(lambda path, x: centers.get(path, x), params)
-    return processes.local_copy(_consensus(model, params, stacked))
-
-
-@jax.jit(static_argnums=2)
-def _consensus(model: Tree, like: Tree, stacked: int) -> Tree:
-    return trees.keep_dtypes(jax.tree.map(lambda x: trees.consensus(x, stacked), model), like)
+    return centers
 
 
 def metrics(opt_state: Tree, *, axis_name: AxisName = None) -> dict[str, int | float]:
     """Returns the optimizer's counters as Python numbers, without communicating.
 
     Args:
-        opt_state: Any tree that holds jaxdist's state, stacked over workers or not.
+        opt_state: Leaf tree that holds jaxdist's state, stacked over workers or not.
         axis_name: Picks among nested optimizers. The default is the outermost.
 
     Returns:
@@ -61,6 +68,12 @@ def metrics(opt_state: Tree, *, axis_name: AxisName = None) -> dict[str, int | f
         (what the collectives brought in to one worker), and what wrappers and codecs add.
         A codec's figures are means over this process's workers, and `overflow` the worst one's.
         Optimizers side by side, as in `optax.partition`, have their traffic added up.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> tx, params = jaxdist.synchronous(optax.sgd(0.1), axis_name=None), jnp.ones(3)
+        >>> jaxdist.metrics(tx.update(params, tx.init(params))[1])
+        {'steps': 1, 'exchanges': 1, 'bytes_sent': 12, 'bytes_received': 0}
     """
     states = _states_in(opt_state)
     rules = [state for state in states if state.is_rule]
@@ -101,17 +114,17 @@ def _count(state: Found, *field: str) -> int:
     return counters.read(_on_host(state.leaves[field], state.stacked)[0])
 
 
-def _on_host(leaf: Any, stacked: int) -> np.ndarray:
+def _on_host(leaf: Leaf, stacked: int) -> np.ndarray:
     """The values of the workers that this process holds, along one axis."""
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("metrics runs on the host. Call it outside jit, on the state returned.")
     return np.reshape(processes.local_part(leaf), (-1, *np.shape(leaf)[stacked:]))
 
 
-def codec_figures(feedbacks: list[tuple[dict[Path, Any], int]]) -> dict[str, int | float]:
+def codec_figures(feedbacks: list[tuple[dict[Path, Leaf], int]]) -> dict[str, int | float]:
     """Merges codec states, each given as its leaves and its number of worker axes."""
-    figures: dict[str, Any] = collections.defaultdict(int)
-    squares: dict[str, Any] = collections.defaultdict(float)
+    figures: dict[str, float] = collections.defaultdict(int)
+    squares: dict[str, float] = collections.defaultdict(float)
     weights: dict[str, int] = collections.defaultdict(int)
     for leaves, stacked in feedbacks:
         residuals = [x for path, x in leaves.items() if path[0] == "residual" and np.size(x)]

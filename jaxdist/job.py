@@ -3,18 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist import trees
+from jaxdist.base import trees
+from jaxdist.base.trees import Count, Tree
 from jaxdist.data import BatchSource
 from jaxdist.sparse.gradients import row_gradients, sparse_value_and_grad
 from jaxdist.sparse.program import Patterns, Program, find_tables
 from jaxdist.sparse.rows import RowSparse, at_rows
-from jaxdist.trees import Tree
 
 # What one batch needs of the model: the dense leaves and the tables' rows, and those rows' indices.
 View: TypeAlias = tuple[list[jax.Array], dict[int, jax.Array]]
@@ -32,20 +32,20 @@ class Job:
     tolerates_nonfinite: bool
 
     def loss_and_grads(
-        self, params: Tree, batch: Tree, worker: Any, step: Any
+        self, params: Tree, batch: Tree, worker: Count, step: Count
     ) -> tuple[jax.Array, Tree]:
         grad = jax.value_and_grad(self.loss_fn)
         if self.tables is not None:
             grad = sparse_value_and_grad(self.loss_fn, tables=self.tables)
         return grad(params, batch, *self.keys(worker, step))
 
-    def keys(self, worker: Any, step: Any) -> list[jax.Array]:
+    def keys(self, worker: Count, step: Count) -> list[jax.Array]:
         """The loss's last argument, if it takes a key."""
         if self.key is None:
             return []
         return [jax.random.fold_in(jax.random.fold_in(self.key, worker), step)]
 
-    def look_up(self, params: Tree, *request: Any) -> View:
+    def look_up(self, params: Tree, *request: Tree) -> View:
         """The half of `loss_and_grads` that runs where the tables are."""
         program, leaves = self._program(*request), jax.tree.leaves(params)
 
@@ -57,7 +57,7 @@ class Job:
             read(i, indices[i]) if i in indices else x.copy() for i, x in enumerate(leaves)
         ], indices
 
-    def loss_and_rows(self, view: View, *request: Any) -> tuple[jax.Array, Tree]:
+    def loss_and_rows(self, view: View, *request: Tree) -> tuple[jax.Array, Tree]:
         """The half that runs on the worker."""
         loss, grads = row_gradients(self._program(*request), *view)
         return loss, jax.tree.unflatten(jax.tree.structure(self.params), grads)
@@ -70,7 +70,7 @@ class Job:
         ]
         return jax.tree.unflatten(jax.tree.structure(self.params), leaves)
 
-    def _program(self, batch: Tree, worker: Any, step: Any) -> Program:
+    def _program(self, batch: Tree, worker: Count, step: Count) -> Program:
         assert self.tables is not None
         like = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(trees.dtype_of(x))),

@@ -1,28 +1,52 @@
 """What an algorithm is: pure functions that know no axis, thread or socket."""
 
+import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Self
 
-from jaxdist import trees
-from jaxdist.trees import Tree
+import jax
+import optax
+
+from jaxdist.base import trees
+from jaxdist.base.trees import Count, Flag, Tree
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
     """What a driver tells a rule about the current step. It can gain fields.
 
     Attributes:
-        step: The worker's step, counted from 1.
+        step: The worker's step, counted from 1. In `meet` and `commit`, the latest sender's.
         worker: The worker's index. `commit` must not depend on it.
         workers: The number of workers, a Python int.
         extra: The extra arguments given to `update`, to pass on to an inner optimizer.
+        round: How many commits, of any fragment, have come before.
+
+    Examples:
+        >>> import jaxdist
+        >>> class Decaying(jaxdist.Rule):
+        ...     def commit(self, shared, center, total, count, context):
+        ...         return -total / count / (1 + context.round), shared
+        >>> Decaying().commit(None, 0.0, 8.0, 2, jaxdist.Context(4, 0, 2, round=3))
+        (-1.0, None)
     """
 
-    step: Any
-    worker: Any
-    workers: int
-    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    step: Count
+    worker: Count
+    workers: int = dataclasses.field(metadata={"static": True})
+    extra: Mapping[str, Tree] = dataclasses.field(default_factory=dict)
+    round: Count = 0
+
+
+class LockFree(NamedTuple):
+    """How a rule runs with no exchange at all; `hogwild` describes the fields."""
+
+    inner: optax.GradientTransformationExtraArgs
+    path: str
+    atomic: bool
+    merge_every: int | None
 
 
 class Rule:
@@ -42,16 +66,54 @@ class Rule:
             functions of an exchange then see trees with None for the other groups' leaves.
         commits_in_rounds: Outside lockstep, whether `commit` waits for as many contributions as
             there are workers, with `interim` standing in for the center meanwhile.
+        reduces: Whether `commit` applies the "mean" or the "sum" of the contributions. When the
+            number of workers changes, that decides how what they have not sent is shared out.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jaxdist
+        >>> class MajorityVote(jaxdist.Rule):
+        ...     def send(self, params, update, anchor, context):
+        ...         return jax.tree.map(jnp.sign, update)
+        ...
+        ...     def commit(self, shared, center, total, count, context):
+        ...         return jax.tree.map(lambda votes: -0.5 * jnp.sign(votes), total), shared
+        >>> tx = jaxdist.from_rule(MajorityVote())
+        >>> step = lambda grad: tx.update(grad, tx.init(0.0))[0]
+        >>> jax.vmap(step, axis_name="workers")(jnp.array([1.0, 2.0, -90.0])).tolist()
+        [-0.5, -0.5, -0.5]
     """
 
     sync_every: int | None = None
     warmup_steps: int = 0
     fragments: int = 1
     commits_in_rounds: bool = False
+    reduces: str = "mean"
 
     @property
     def name(self) -> str:
+        """Names the method in stored state and in errors."""
         return type(self).__name__
+
+    @property
+    def sends_gradients(self) -> bool:
+        """Whether a message is just the gradient: true unless `step` or `send` is overridden."""
+        return type(self).step is Rule.step and type(self).send is Rule.send
+
+    @property
+    def meets(self) -> bool:
+        """Whether a contribution differs from its message: true if `meet` is overridden."""
+        return type(self).meet is not Rule.meet
+
+    def lock_free(self) -> LockFree | None:
+        """Has the asynchronous protocol add messages straight into shared memory, if not None."""
+        return None
+
+    def map_inner(self, fn: Callable[[optax.GradientTransformation], Tree]) -> Self:
+        """Returns a copy whose `inner` optimizer, if it has one, is `fn(inner)`."""
+        rule = copy.copy(self)
+        if (inner := getattr(self, "inner", None)) is not None:
+            object.__setattr__(rule, "inner", fn(inner))  # also of a frozen dataclass
+        return rule
 
     def check(self, workers: int, lockstep: bool) -> None:
         """Raises ValueError if the rule cannot run with this many workers, or in this way."""
@@ -77,7 +139,7 @@ class Rule:
         return message
 
     def commit(
-        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
     ) -> tuple[Tree, Tree]:
         """Returns the center's change and new shared state, given `count` summed contributions."""
         raise NotImplementedError(f"{self.name} must define commit.")
@@ -92,7 +154,7 @@ class Rule:
         """Returns the worker's update on an exchange step; by default, a move to the center."""
         return trees.subtract(center, params)
 
-    def due(self, step: Any, fragment: int = 0) -> Any:
+    def due(self, step: Count, fragment: int = 0) -> Flag:
         """Whether `fragment` is exchanged on this step."""
         period, since = self.sync_every or 1, step - self.warmup_steps
         return (since > 0) & ((since + fragment * period // self.fragments) % period == 0)

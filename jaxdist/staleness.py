@@ -6,14 +6,20 @@ from typing import TypeAlias
 
 import jax
 
-from jaxdist import arguments, trees
-from jaxdist.trees import Tree
+from jaxdist.base import arguments, trees
+from jaxdist.base.trees import Tree
 
 __all__ = ["StalenessPolicy", "dc_asgd", "inverse"]
 
 
 def inverse(staleness: int) -> float:
-    """The factor 1 / max(staleness, 1)."""
+    """The factor 1 / max(staleness, 1).
+
+    Examples:
+        >>> from jaxdist import staleness
+        >>> [staleness.inverse(late) for late in (0, 1, 4)]
+        [1.0, 1.0, 0.25]
+    """
     return 1 / max(staleness, 1)
 
 
@@ -29,12 +35,29 @@ class DelayCompensation:
     def at(self, line: tuple[Tree, Tree], now: Tree) -> Tree:
         return jax.tree.map(lambda base, slope, x: base + slope * x, *line, now)
 
+    def correct(self, grads: Tree, then: Tree, now: Tree) -> Tree:
+        return self.at(self.line(grads, then), now)
+
 
 Compensation: TypeAlias = Callable[[int], float] | DelayCompensation
 
 
 def dc_asgd(strength: float) -> DelayCompensation:
-    """Corrects a late gradient g to g + `strength` · g² · (x now − x then) (Zheng et al., 2017)."""
+    """Corrects a late gradient g to g + `strength` · g² · (x now − x then).
+
+    Examples:
+        >>> import jaxdist, optax
+        >>> policy = jaxdist.StalenessPolicy(compensation=jaxdist.staleness.dc_asgd(0.5))
+        >>> server = jaxdist.host.ParameterServer(0.0, optax.sgd(1.0), workers=2, policy=policy)
+        >>> versions = [server.pull(worker)[1] for worker in range(2)]
+        >>> [server.push(worker, 1.0, versions[worker]) for worker in range(2)]
+        [True, True]
+        >>> float(server.pull(0)[0])
+        -1.5
+
+    References:
+        Zheng et al., Asynchronous Stochastic Gradient Descent with Delay Compensation, 2017.
+    """
     return DelayCompensation(arguments.number_between("strength", strength, 0, closed="["))
 
 
@@ -72,6 +95,16 @@ class StalenessPolicy:
             that has not left: stale synchronous parallel.
         quorum: Steps on the mean of the pushes once this many distinct workers, or all that are
             left, have pushed. With `max_staleness=0` the others are backup workers.
+
+    Examples:
+        >>> import jaxdist, optax
+        >>> policy = jaxdist.StalenessPolicy(max_staleness=0)
+        >>> server = jaxdist.host.ParameterServer(0.0, optax.sgd(1.0), workers=2, policy=policy)
+        >>> versions = [server.pull(worker)[1] for worker in range(2)]
+        >>> [server.push(worker, 1.0, versions[worker]) for worker in range(2)]
+        [True, False]
+        >>> float(server.pull(0)[0])
+        -1.0
     """
 
     compensation: Compensation | None = None

@@ -1,33 +1,57 @@
 """The stored layout of optimizer state, and how to find it inside other state."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist import collectives, counters, trees
-from jaxdist.trees import Path, Tree
+from jaxdist.base import counters, trees, varying
+from jaxdist.base.trees import Leaf, Path, Tree
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of optimizer state and pickles; checkpoints have their own
 
 # {"jaxdist:<method>:<axes>": format version}. A dict key survives what a class does not: nnx.split,
 # flax.serialization and Orbax. The version's leading axes show how the state is stacked.
 Tag: TypeAlias = dict[str, jax.Array]
 
 _TAG_PREFIX = "jaxdist:"
+_SUMS = ",,sum"  # after the axes, whose names are never empty and hold no comma
+_SUMS_UNMARKED = "gradient_sharing_sum"  # stored before there was a mark
+# Methods and axes may both hold ":", so only its maker knows where a key divides.
+_METHOD_OF_KEY: dict[str, str] = {}
 
 
-def make_tag(method: str, axes: tuple[str, ...]) -> Tag:
-    return {f"{_TAG_PREFIX}{method}:{','.join(axes)}": jnp.array(FORMAT_VERSION, jnp.int32)}
+def make_tag(method: str, axes: tuple[str, ...], sums: bool = False) -> Tag:
+    """`sums` marks a rule that adds its workers' messages up, for `resize` to see."""
+    key = f"{_TAG_PREFIX}{method}:{','.join(axes)}{_SUMS * (sums and method != _SUMS_UNMARKED)}"
+    _METHOD_OF_KEY[key] = method
+    return {key: jnp.array(FORMAT_VERSION, jnp.int32)}
 
 
-def check_version(what: str, version: int) -> None:
-    if version > FORMAT_VERSION:
+def _read_tag(path: Path) -> tuple[str, tuple[str, ...], bool] | None:
+    """The arguments of `make_tag`, if `path` leads to a tag."""
+    if path[-2:-1] != ("tag",) or not path[-1].startswith(_TAG_PREFIX):
+        return None
+    method = _METHOD_OF_KEY.get(path[-1], path[-1].split(":")[1])
+    axes = path[-1].removeprefix(f"{_TAG_PREFIX}{method}:").removesuffix(_SUMS).split(",")
+    return method, tuple(filter(None, axes)), path[-1].endswith(_SUMS) or method == _SUMS_UNMARKED
+
+
+def without_axes(path: Path) -> Path:
+    return (*path[:-1], _TAG_PREFIX + tag[0]) if (tag := _read_tag(path)) else path
+
+
+def is_tag(spelled_path: str) -> bool:
+    return f"/tag/{_TAG_PREFIX}" in f"/{spelled_path}"
+
+
+def check_version(what: str, version: int, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise ValueError(
-            f"{what} has format version {version}, but this jaxdist reads only up to "
-            f"{FORMAT_VERSION}. Upgrade jaxdist."
+            f"{what} has format version {version}, but this jaxdist reads only up to {newest}. "
+            "Upgrade jaxdist."
         )
 
 
@@ -72,17 +96,17 @@ def fresh_state(state: Tree, params: Tree) -> Tree:
     """Gives new state the types it will keep, and buffers that can be donated with `params`."""
     seen = {id(leaf) for leaf in jax.tree.leaves(params)}
 
-    def own(leaf: Any) -> Any:
+    def own(leaf: Leaf) -> Leaf:
         shared = id(leaf) in seen
         seen.add(id(leaf))
         return leaf.copy() if shared else leaf
 
-    return collectives.vary_with(jax.tree.map(own, trees.keep_dtypes(state, state)), params)
+    return varying.vary_with(jax.tree.map(own, trees.keep_dtypes(state, state)), params)
 
 
 def same_types(new: Tree, old: Tree) -> Tree:
     """Keeps state's types from one step to the next, as `scan` and the jit cache need."""
-    return collectives.vary_like(trees.keep_dtypes(new, old), old)
+    return varying.vary_like(trees.keep_dtypes(new, old), old)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,15 +115,16 @@ class Found:
 
     method: str
     axes: tuple[str, ...]
+    sums: bool
     path: Path
     stacked: int
-    leaves: dict[Path, Any]
+    leaves: dict[Path, Leaf]
 
     @property
     def is_rule(self) -> bool:
         return ("traffic", "exchanges") in self.leaves
 
-    def under(self, *field: str) -> dict[Path, Any]:
+    def under(self, *field: str) -> dict[Path, Leaf]:
         return _under(self.leaves, field)
 
     def holds(self, path: Path, *field: str) -> bool:
@@ -108,7 +133,7 @@ class Found:
         return path[: len(prefix)] == prefix
 
 
-def _under(leaves: dict[Path, Any], prefix: Path) -> dict[Path, Any]:
+def _under(leaves: dict[Path, Leaf], prefix: Path) -> dict[Path, Leaf]:
     depth = len(prefix)
     return {path[depth:]: leaf for path, leaf in leaves.items() if path[:depth] == prefix}
 
@@ -116,14 +141,11 @@ def _under(leaves: dict[Path, Any], prefix: Path) -> dict[Path, Any]:
 def find_states(tree: Tree) -> list[Found]:
     """Every jaxdist state in `tree`, outermost first."""
     leaves = trees.by_path(tree)
-    found = []
-    for path, version in leaves.items():
-        if path[-2:-1] == ("tag",) and path[-1].startswith(_TAG_PREFIX):
-            _, method, axes = path[-1].split(":", 2)
-            names = tuple(filter(None, axes.split(",")))
-            found.append(
-                Found(method, names, path[:-2], np.ndim(version), _under(leaves, path[:-2]))
-            )
+    found = [
+        Found(*tag, path[:-2], np.ndim(version), _under(leaves, path[:-2]))
+        for path, version in leaves.items()
+        if (tag := _read_tag(path))
+    ]
     return sorted(found, key=lambda state: len(state.path))
 
 
@@ -136,7 +158,7 @@ def axes_within(tree: Tree) -> tuple[str, ...]:
     return tuple(dict.fromkeys(axis for state in find_states(tree) for axis in state.axes))
 
 
-def check_unstacked(state: Any, expected: type, method: str) -> None:
+def check_unstacked(state: object, expected: type, method: str) -> None:
     if not isinstance(state, expected):
         raise TypeError(
             f"{method} was given a {type(state).__name__} as its state. Pass the state that its "

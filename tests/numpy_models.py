@@ -100,11 +100,43 @@ class Local(Model):
             self.center = x[0].copy()
             return x
         x = x + self.inner(g)
-        for j, (group, outer) in enumerate(zip(self.groups, self.outers, strict=True)):
+        for j in range(len(self.groups)):
             if (self.t - self.warmup + j * self.period // len(self.groups)) % self.period == 0:
-                self.exchanges += 1
-                self.center[group] += outer((self.center[group] - x[:, group]).mean(0))
-                x[:, group] = self.center[group]
+                self.exchange(j, x)
+        return x
+
+    def exchange(self, j, x):
+        group = self.groups[j]
+        self.exchanges += 1
+        self.center[group] += self.outers[j]((self.center[group] - x[:, group]).mean(0))
+        x[:, group] = self.center[group]
+
+
+class EveryHook(Model):
+    """`together` commits once all workers have sent; otherwise each is answered as it arrives."""
+
+    def __init__(self, together=True, rate=0.2):
+        self.together, self.rate, self.momentum = together, rate, 0.0
+
+    def step(self, x, g):
+        p, worker = len(x), np.arange(len(x))[:, None]
+        if self.center is None:
+            self.center, self.shared, self.anchors, self.heard = x[0], x[0] / 2, x, np.zeros((p, 1))
+        self.t += 1
+        self.momentum = 0.5 * self.momentum + g
+        u = -self.rate / (1 + worker + self.heard) * self.momentum
+        if self.t % 2 and self.t != 3:
+            return x + u
+        message = x + u + (x - self.anchors) / self.t
+        d = self.t / (8 + worker + self.exchanges) * (message - self.center)
+        interim = self.center + d.cumsum(0) / p
+        self.shared = (self.shared + d.mean(0)) / (2 + self.exchanges)
+        self.center = self.center + self.shared - self.center / (self.t * p)
+        self.exchanges += 1
+        sees_commit = self.together | (worker == p - 1)
+        self.anchors = np.where(sees_commit, self.center, interim)
+        x = x + u - d + (self.anchors - x) / (2 + self.heard)
+        self.heard = self.exchanges - 1 + sees_commit
         return x
 
 

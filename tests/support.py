@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import math
 import re
 import sys
 import threading
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -137,3 +139,18 @@ def in_threads(count, work, timeout=300):
         return results
     finally:
         sys.setswitchinterval(interval)
+
+
+def assert_close(got, wanted, atol=1e-5):
+    chex.assert_trees_all_close(got, wanted, atol=atol, rtol=1e-7)
+
+
+def fit_slope(optimizer, batches=-1.0, params=0.0, **options):
+    """`fit` on the loss w · x, so that a batch is the gradient. A number is repeated for ever."""
+
+    def data(worker_id, start_step):
+        if isinstance(batches, float):
+            return itertools.repeat(np.float32(batches))
+        return np.float32(batches)[start_step:]
+
+    return jaxdist.fit(lambda w, x: w * x, params, optimizer, data, **{"workers": 2, **options})

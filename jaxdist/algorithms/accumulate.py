@@ -1,19 +1,18 @@
 """Gradient accumulation that communicates once a window."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist import arguments, collectives, trees
-from jaxdist.algorithms.wrapper import Wrapper
-from jaxdist.collectives import DEFAULT_AXIS, AxisName, Group
-from jaxdist.lockstep import with_flush
+from jaxdist.base import arguments, collectives, trees
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
+from jaxdist.base.trees import Flag, Tree
+from jaxdist.lockstep.transformation import with_flush
+from jaxdist.lockstep.wrapper import Wrapper
 from jaxdist.sparse.rows import sparse_paths
 from jaxdist.state import Tag, check_unstacked, fresh_state, make_tag, same_types
-from jaxdist.trees import Tree
 
 
 class AccumulateState(NamedTuple):
@@ -27,7 +26,6 @@ class AccumulateState(NamedTuple):
     inner: Tree
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Accumulate(Wrapper):
     every: int
 
@@ -44,8 +42,8 @@ class Accumulate(Wrapper):
         state: AccumulateState,
         params: Tree | None = None,
         *,
-        flush: Any = False,
-        **extra: Any,
+        flush: Flag = False,
+        **extra: Tree,
     ) -> tuple[Tree, AccumulateState]:
         check_unstacked(state, AccumulateState, "accumulate")
         trees.check_same_shapes("the gradients", updates, "the tree given to init", state.total)
@@ -85,6 +83,14 @@ def accumulate(
 
     Returns:
         The accumulating optimizer.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss, data = lambda w, x: ((w - x) ** 2).mean(), np.full(64, 3.0)
+        >>> tx = jaxdist.accumulate(jaxdist.synchronous(optax.sgd(0.25)), 4)
+        >>> result = jaxdist.fit(loss, 0.0, tx, data, steps=8, workers=2)
+        >>> round(float(result.params), 2), result.metrics["exchanges"]
+        (2.25, 2)
     """
     tx, every = arguments.transformation("tx", tx), arguments.whole_number("every", every)
     return Accumulate(tx, collectives.axis_names(axis_name), every).transformation()

@@ -1,21 +1,21 @@
 """The asynchronous protocol as collectives: gradients arrive a fixed number of steps late."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist import arguments, staleness, trees
+from jaxdist import staleness
 from jaxdist.algorithms.synchronous import Synchronous
-from jaxdist.collectives import DEFAULT_AXIS, AxisName
-from jaxdist.lockstep import from_rule
+from jaxdist.base import arguments, trees
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.base.trees import Count, Tree
+from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
 from jaxdist.sparse.rows import sparse_paths
 from jaxdist.staleness import Compensation, DelayCompensation
-from jaxdist.trees import Tree
 
 
 class Delayed(Synchronous):
@@ -31,7 +31,7 @@ class Delayed(Synchronous):
         super().__init__(inner)
         staleness.check_compensation(compensation)
         self.per_worker = np.ndim(delay) > 0
-        given: Any = delay if self.per_worker else [delay]
+        given = np.ravel(np.array(delay, object))
         self.delays = [arguments.whole_number("delay", d, minimum=0) for d in given]
         self.factors = [staleness.factor(compensation, d) for d in self.delays]
         if not any(self.factors):
@@ -77,7 +77,7 @@ class Delayed(Synchronous):
         return self.correction.at(arrived, params) if self.correction else arrived, local
 
     def commit(
-        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
     ) -> tuple[Tree, Tree]:
         change, shared = super().commit(shared, center, total, count, context)
         return trees.scale(change, sum(self.factors) / len(self.factors)), shared
@@ -92,6 +92,8 @@ def delayed(
 ) -> optax.GradientTransformationExtraArgs:
     """`synchronous`, with each worker contributing the gradient it computed `delay` steps ago.
 
+        x(t + 1) = x(t) + inner(mean(g(t − delay)))
+
     It shows, repeatably, what staleness does to a model. A worker contributes zero until its first
     gradient is due, and keeps as many gradients as the longest delay.
 
@@ -103,5 +105,16 @@ def delayed(
 
     Returns:
         The distributed optimizer.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss, data = lambda w, x: ((w - x) ** 2).mean(), np.full(64, 3.0)
+        >>> tx = jaxdist.delayed(optax.sgd(0.25), delay=2)
+        >>> result = jaxdist.fit(loss, 0.0, tx, data, steps=3, workers=2)
+        >>> round(float(result.params), 2), result.metrics["exchanges"]
+        (1.5, 3)
+
+    References:
+        Agarwal and Duchi, Distributed Delayed Stochastic Optimization, 2011.
     """
     return from_rule(Delayed(inner, delay, compensation), axis_name=axis_name)

@@ -1,15 +1,13 @@
 """Elastic averaging: workers and a center pull on each other."""
 
-from typing import Any
-
 import optax
 
-from jaxdist import arguments, trees
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
-from jaxdist.collectives import DEFAULT_AXIS, AxisName
-from jaxdist.lockstep import from_rule
+from jaxdist.base import arguments, trees
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.base.trees import Count, Tree
+from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
-from jaxdist.trees import Tree
 
 
 class ElasticAveraging(LocalOptimizerRule):
@@ -45,7 +43,7 @@ class ElasticAveraging(LocalOptimizerRule):
         return trees.scale(trees.subtract(message, center), self._alpha(context.workers))
 
     def commit(
-        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
     ) -> tuple[Tree, Tree]:
         return total, shared
 
@@ -65,9 +63,10 @@ def elastic_averaging(
 ) -> optax.GradientTransformationExtraArgs:
     """Lets each worker explore with `inner`, tied to a shared center by an elastic force.
 
-    On an exchange step a worker at x gives d = α(x − c) to the center c, from the values before
-    the step. This is EASGD (Zhang, Choromanska and LeCun, 2015), or EAMSGD if `inner` has momentum.
-    Evaluate the center, with `eval_params`.
+        d = α(x − c);   x ← x + inner(g) − d;   c ← c + Σd
+
+    That is an exchange step, with x and the center c from before it; on other steps d = 0. This is
+    EASGD, or EAMSGD if `inner` has momentum. Evaluate the center, with `eval_params`.
 
     Args:
         inner: Any optax optimizer. Each worker keeps its own state.
@@ -78,5 +77,16 @@ def elastic_averaging(
 
     Returns:
         The distributed optimizer. Its `update` needs `params`.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss, data = lambda w, x: ((w - x) ** 2).mean(), np.full(64, 3.0)
+        >>> tx = jaxdist.elastic_averaging(optax.sgd(0.25), sync_every=5)
+        >>> result = jaxdist.fit(loss, 0.0, tx, data, steps=40, workers=2)
+        >>> round(float(result.params), 2), result.metrics["exchanges"]
+        (3.0, 8)
+
+    References:
+        Zhang, Choromanska and LeCun, Deep learning with Elastic Averaging SGD, 2015.
     """
     return from_rule(ElasticAveraging(inner, sync_every, beta, alpha), axis_name=axis_name)

@@ -1,20 +1,17 @@
 """Gradient sharing: workers exchange their optimizers' updates, encoded."""
 
-from typing import Any
-
 import optax
 
-from jaxdist import arguments, trees
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
+from jaxdist.base import arguments, trees
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.base.trees import Count, Tree
 from jaxdist.codecs import threshold
-from jaxdist.codecs.exchange import AnyCodec
-from jaxdist.collectives import DEFAULT_AXIS, AxisName
-from jaxdist.lockstep import from_rule
+from jaxdist.codecs.summing import AnyCodec
+from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
-from jaxdist.trees import Tree
 
 DEFAULT_CODEC = threshold()
-SUMMING = "gradient_sharing_sum"
 
 
 class GradientSharing(LocalOptimizerRule):
@@ -22,17 +19,16 @@ class GradientSharing(LocalOptimizerRule):
 
     def __init__(self, inner: optax.GradientTransformation, reduce: str) -> None:
         super().__init__(inner)
-        self.reduce = arguments.one_of("reduce", reduce, ("mean", "sum"))
+        self.reduces = arguments.one_of("reduce", reduce, ("mean", "sum"))
 
     @property
     def name(self) -> str:
-        # Stored state must tell the two apart, because their residuals are resized differently.
-        return "gradient_sharing" if self.reduce == "mean" else SUMMING
+        return "gradient_sharing" if self.reduces == "mean" else "gradient_sharing_sum"
 
     def commit(
-        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
     ) -> tuple[Tree, Tree]:
-        return trees.divide(total, context.workers) if self.reduce == "mean" else total, shared
+        return trees.divide(total, context.workers) if self.reduces == "mean" else total, shared
 
 
 def gradient_sharing(
@@ -44,8 +40,10 @@ def gradient_sharing(
 ) -> optax.GradientTransformationExtraArgs:
     """Has each worker run its own `inner` and send the update, encoded, to all.
 
-    This is Strom's method (2015) as Deeplearning4j runs it. Every worker applies the same decoded
-    messages, its own included, so the replicas stay equal.
+        m = encode(r + inner(g));   r ← r + inner(g) − decode(m);   x ← x + mean(decode(m))
+
+    This is Strom's method as Deeplearning4j runs it, with r a worker's residual. Every worker
+    applies the same decoded messages, its own included, so the replicas stay equal.
 
     Args:
         inner: Any optax optimizer. Each worker keeps its own state.
@@ -55,5 +53,16 @@ def gradient_sharing(
 
     Returns:
         The distributed optimizer.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss, data = lambda w, x: ((w - x) ** 2).mean(), np.full(64, 3.0)
+        >>> tx = jaxdist.gradient_sharing(optax.sgd(0.25))
+        >>> result = jaxdist.fit(loss, 0.0, tx, data, steps=20, workers=2)
+        >>> round(float(result.params), 2), result.metrics["exchanges"]
+        (3.0, 20)
+
+    References:
+        Strom, Scalable Distributed DNN Training Using Commodity GPU Cloud Computing, 2015.
     """
     return from_rule(GradientSharing(inner, reduce), axis_name=axis_name, codec=codec)

@@ -1,25 +1,25 @@
 """Hogwild: every worker's sparse update lands on the shared model, unaveraged."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist import arguments
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
-from jaxdist.collectives import DEFAULT_AXIS, AxisName
-from jaxdist.lockstep import from_rule
-from jaxdist.rule import Context
+from jaxdist.base import arguments
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.base.trees import Count, Leaf, Tree
+from jaxdist.lockstep.transformation import from_rule
+from jaxdist.rule import Context, LockFree
 from jaxdist.sparse.lazy import lazy
 from jaxdist.sparse.rows import is_deferred
-from jaxdist.trees import Tree
 
 
 class Hogwild(LocalOptimizerRule):
     # x ← x + Σu
     name = "hogwild"
+    reduces = "sum"
 
     def __init__(
         self,
@@ -39,6 +39,9 @@ class Hogwild(LocalOptimizerRule):
             arguments.whole_number("merge_every", merge_every)
         if sparse_ratio is not None:
             arguments.number_between("sparse_ratio", sparse_ratio, 0, 1, closed="]")
+
+    def lock_free(self) -> LockFree:
+        return LockFree(self.inner, self.path, self.atomic, self.merge_every)
 
     def key(self, context: Context) -> jax.Array:
         return jax.random.fold_in(
@@ -60,7 +63,7 @@ class Hogwild(LocalOptimizerRule):
         if self.sparse_ratio is None:
             return update
 
-        def thinned(leaf: Any, key: jax.Array) -> Any:
+        def thinned(leaf: Leaf, key: jax.Array) -> Leaf:
             if is_deferred(leaf):
                 return leaf
             chosen = jnp.zeros(jnp.size(leaf), bool).at[self.entries(jnp.size(leaf), key)].set(True)
@@ -71,7 +74,7 @@ class Hogwild(LocalOptimizerRule):
         return jax.tree.unflatten(structure, map(thinned, leaves, keys))
 
     def commit(
-        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
     ) -> tuple[Tree, Tree]:
         return total, shared
 
@@ -88,8 +91,10 @@ def hogwild(
 ) -> optax.GradientTransformationExtraArgs:
     """Has each worker run `lazy(inner)` on its own gradient, and all apply the sum of the updates.
 
-    This is the repeatable form of Hogwild (Niu, Recht, Ré and Wright, 2011); under `fit`'s
-    asynchronous protocol it runs without locks. Tables with `RowSparse` gradients travel as rows.
+        x ← x + Σ inner(g), on the rows that each g touches
+
+    This is the repeatable form of Hogwild; under `fit`'s asynchronous protocol it runs without
+    locks. Tables with `RowSparse` gradients travel as rows.
 
     Args:
         inner: An optax optimizer that `lazy` accepts.
@@ -106,6 +111,18 @@ def hogwild(
 
     Returns:
         The distributed optimizer.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss = lambda params, ids: -params["table"][ids].sum()
+        >>> params, tx = {"table": np.zeros(3, "float32")}, jaxdist.hogwild(optax.sgd(1.0))
+        >>> result = jaxdist.fit(loss, params, tx, np.full(2, 1), steps=1, workers=2, tables="*")
+        >>> result.params["table"].tolist()
+        [0.0, 2.0, 0.0]
+
+    References:
+        Niu, Recht, Ré and Wright, Hogwild!: A Lock-Free Approach to Parallelizing Stochastic
+        Gradient Descent, 2011.
     """
     return from_rule(
         Hogwild(inner, sparse_ratio, seed, path, atomic, merge_every), axis_name=axis_name

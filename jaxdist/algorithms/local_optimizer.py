@@ -2,14 +2,28 @@
 
 import optax
 
-from jaxdist import arguments
+from jaxdist.base import arguments
+from jaxdist.base.trees import Tree
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse.rows import explaining
-from jaxdist.trees import Tree
 
 
 class LocalOptimizerRule(Rule):
-    """A `Rule` whose `step` is an optax optimizer, with its state kept by each worker."""
+    """A `Rule` whose `step` is an optax optimizer, with its state kept by each worker.
+
+    Args:
+        inner: Any optax optimizer.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss, data = lambda w, x: ((w - x) ** 2).mean(), np.full(64, 3.0)
+        >>> class MeanUpdate(jaxdist.LocalOptimizerRule):
+        ...     def commit(self, shared, center, total, count, context):
+        ...         return optax.tree.scale(1 / context.workers, total), shared
+        >>> tx = jaxdist.from_rule(MeanUpdate(optax.sgd(0.5)))
+        >>> float(jaxdist.fit(loss, 0.0, tx, data, steps=1, workers=2).params)
+        3.0
+    """
 
     def __init__(self, inner: optax.GradientTransformation) -> None:
         self.inner = arguments.transformation("inner", inner)

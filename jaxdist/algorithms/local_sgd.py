@@ -1,17 +1,15 @@
 """Local SGD and DiLoCo: workers train alone, then an outer optimizer merges their progress."""
 
-from typing import Any
-
 import jax
 import optax
 
-from jaxdist import arguments, trees
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
-from jaxdist.codecs.exchange import AnyCodec
-from jaxdist.collectives import DEFAULT_AXIS, AxisName
-from jaxdist.lockstep import from_rule
+from jaxdist.base import arguments, trees
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.base.trees import Count, Tree
+from jaxdist.codecs.summing import AnyCodec
+from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
-from jaxdist.trees import Tree
 
 
 class LocalSGD(LocalOptimizerRule):
@@ -40,7 +38,7 @@ class LocalSGD(LocalOptimizerRule):
         return jax.tree.map(lambda c, x, u: (c - x) - u, anchor, params, update)
 
     def commit(
-        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
     ) -> tuple[Tree, Tree]:
         return self.outer.update(trees.divide(total, count), shared, center)
 
@@ -64,6 +62,9 @@ def local_sgd(
 ) -> optax.GradientTransformationExtraArgs:
     """Lets each worker run `inner` alone, and merges their parameters every `sync_every` steps.
 
+        every step:    x ← x + inner(g)
+        an exchange:   c ← c + outer(mean(c − x));   x ← c
+
     On an exchange step `outer` takes the workers' mean distance from the center as its gradient,
     and every worker moves to the new center.
 
@@ -79,6 +80,18 @@ def local_sgd(
 
     Returns:
         The distributed optimizer. Its `update` needs `params`.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss, data = lambda w, x: ((w - x) ** 2).mean(), np.full(64, 3.0)
+        >>> tx = jaxdist.local_sgd(optax.sgd(0.25), sync_every=5)
+        >>> result = jaxdist.fit(loss, 0.0, tx, data, steps=20, workers=2)
+        >>> round(float(result.params), 2), result.metrics["exchanges"]
+        (3.0, 4)
+
+    References:
+        Stich, Local SGD Converges Fast and Communicates Little, 2019.
+        Lin, Stich, Patel and Jaggi, Don't Use Large Mini-Batches, Use Local SGD, 2020.
     """
     outer = optax.sgd(1.0) if outer is None else outer
     rule = LocalSGD(inner, outer, sync_every, warmup_steps, fragments)
@@ -95,7 +108,10 @@ def diloco(
     codec: AnyCodec | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
-    """`local_sgd` with Nesterov momentum as the outer optimizer (Douillard et al., 2023).
+    """`local_sgd` with Nesterov momentum as the outer optimizer.
+
+        every step:    x ← x + inner(g)
+        an exchange:   Δ = mean(c − x);   m ← μm + Δ;   c ← c − η(Δ + μm);   x ← c
 
     The defaults are the paper's, for runs of hundreds of exchanges. For a few dozen, start from
     `outer_learning_rate=1.0, outer_momentum=0.6`.
@@ -103,14 +119,26 @@ def diloco(
     Args:
         inner: Any optax optimizer. Each worker keeps its own state, also across exchanges.
         sync_every: Steps from one exchange to the next.
-        outer_learning_rate: The center's learning rate, or a schedule that counts exchanges.
-        outer_momentum: The center's momentum.
+        outer_learning_rate: The center's learning rate η, or a schedule that counts exchanges.
+        outer_momentum: The center's momentum μ.
         fragments: As in `local_sgd`. More than one is streaming DiLoCo.
         codec: Compresses the exchanges; see `jaxdist.codecs`.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
         The distributed optimizer. Its `update` needs `params`.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss, data = lambda w, x: ((w - x) ** 2).mean(), np.full(64, 3.0)
+        >>> tx = jaxdist.diloco(optax.sgd(0.25), sync_every=5)
+        >>> result = jaxdist.fit(loss, 0.0, tx, data, steps=100, workers=2)
+        >>> round(float(result.params), 2), result.metrics["exchanges"]
+        (3.0, 20)
+
+    References:
+        Douillard et al., DiLoCo: Distributed Low-Communication Training of Language Models, 2023.
+        Douillard et al., Streaming DiLoCo with overlapping communication, 2025.
     """
     if not callable(outer_learning_rate):
         arguments.number_between("outer_learning_rate", outer_learning_rate, 0)

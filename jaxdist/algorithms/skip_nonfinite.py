@@ -1,17 +1,17 @@
 """Skipping a step on every worker when any has a bad gradient."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist import arguments, collectives, trees
-from jaxdist.algorithms.wrapper import Wrapper
-from jaxdist.collectives import DEFAULT_AXIS, AxisName, Group
-from jaxdist.lockstep import with_flush
+from jaxdist.base import arguments, collectives, trees, varying
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
+from jaxdist.base.trees import Flag, Tree
+from jaxdist.lockstep.transformation import with_flush
+from jaxdist.lockstep.wrapper import Wrapper
 from jaxdist.state import Tag, check_unstacked, fresh_state, make_tag, same_types
-from jaxdist.trees import Tree
 
 
 class SkipState(NamedTuple):
@@ -35,14 +35,14 @@ class SkipNonfinite(Wrapper):
         state: SkipState,
         params: Tree | None = None,
         *,
-        flush: Any = False,
-        **extra: Any,
+        flush: Flag = False,
+        **extra: Tree,
     ) -> tuple[Tree, SkipState]:
         check_unstacked(state, SkipState, "skip_nonfinite")
         axes = self.axes_around(state.inner)
         group = Group(axes)
         group.check_not_summed(updates, params)
-        vetoes = collectives.vary_with((~trees.all_finite(updates)).astype(jnp.int32), updates)
+        vetoes = varying.vary_with((~trees.all_finite(updates)).astype(jnp.int32), updates)
         finite = group.sum(vetoes) == 0
         extra = with_flush(extra, flush, state.inner)
         update, inner = self.step_if(finite, axes, updates, state.inner, params, extra)
@@ -65,6 +65,14 @@ def skip_nonfinite(
 
     Returns:
         The guarded optimizer. `metrics` reports its count as `skipped`.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> data = lambda worker, start: np.float32([1, np.nan if worker else 1, 1])
+        >>> tx = jaxdist.skip_nonfinite(jaxdist.synchronous(optax.sgd(1.0)))
+        >>> result = jaxdist.fit(lambda w, x: w * x, 0.0, tx, data, steps=3, workers=2)
+        >>> float(result.params), result.metrics["skipped"]
+        (-2.0, 1)
     """
     tx = arguments.transformation("tx", tx)
     return SkipNonfinite(tx, collectives.axis_names(axis_name)).transformation()

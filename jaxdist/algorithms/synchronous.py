@@ -1,16 +1,14 @@
 """Data parallelism: one optimizer steps on the workers' mean gradient."""
 
-from typing import Any
-
 import optax
 
-from jaxdist import arguments, trees
-from jaxdist.codecs.exchange import AnyCodec
-from jaxdist.collectives import DEFAULT_AXIS, AxisName
-from jaxdist.lockstep import from_rule
+from jaxdist.base import arguments, trees
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
+from jaxdist.base.trees import Count, Tree
+from jaxdist.codecs.summing import AnyCodec
+from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse.rows import explaining
-from jaxdist.trees import Tree
 
 
 class Synchronous(Rule):
@@ -23,7 +21,7 @@ class Synchronous(Rule):
         return self.inner.init(center)
 
     def commit(
-        self, shared: Tree, center: Tree, total: Tree, count: Any, context: Context
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
     ) -> tuple[Tree, Tree]:
         mean = trees.divide(total, count)
         if center is not None:
@@ -40,6 +38,8 @@ def synchronous(
 ) -> optax.GradientTransformationExtraArgs:
     """Steps `inner` on the mean of the workers' gradients, summed in float32 at least.
 
+        x ← x + inner(mean(g))
+
     Args:
         inner: Any optax optimizer. Its state is the same on every worker.
         codec: Compresses the gradients; see `jaxdist.codecs`.
@@ -54,5 +54,8 @@ def synchronous(
         >>> step = lambda grad: tx.update(grad, tx.init(0.0))[0]
         >>> jax.vmap(step, axis_name="workers")(jnp.array([1.0, 3.0])).tolist()
         [-2.0, -2.0]
+
+    References:
+        Goyal et al., Accurate, Large Minibatch SGD: Training ImageNet in 1 Hour, 2017.
     """
     return from_rule(Synchronous(inner), axis_name=axis_name, codec=codec)

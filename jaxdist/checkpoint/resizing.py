@@ -1,57 +1,60 @@
 """Changing the number of workers that a training state has."""
 
 import jax
-import numpy as np
 
-from jaxdist import trees
-from jaxdist.algorithms.gradient_sharing import SUMMING
-from jaxdist.inspection import eval_params
+from jaxdist.base import trees
+from jaxdist.base.trees import Path, Tree
+from jaxdist.inspection import centers_of
 from jaxdist.state import find_states
-from jaxdist.trees import Path, Tree
 from jaxdist.workers import Workers, spread
 
 
 def resize(params: Tree, opt_state: Tree, workers: int | Workers) -> tuple[Tree, Tree]:
     """Returns stacked parameters and optimizer state for another number of workers.
 
-    The center and its optimizer's state carry over exactly. Every worker restarts from the center,
-    or from the consensus if there is none, with the mean of the workers' optimizer states.
-    Residuals and delayed gradients are shared out so that their effect on the model is kept.
+    The center and its optimizer's state carry over exactly. Every worker gets the mean of the
+    workers' parameters and optimizer states, so the steps since the last exchange count at the
+    next. They, residuals and delayed gradients keep their effect on the model.
 
     Args:
         params: The workers' parameters, stacked.
         opt_state: Their optimizer state, stacked along the same one axis.
         workers: The new count, or a `Workers` to place the result on.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> tx = jaxdist.local_sgd(optax.sgd(0.1), sync_every=5)
+        >>> opt_state = jaxdist.Workers(2).replicate(tx.init(0.0))
+        >>> params, opt_state = jaxdist.checkpoint.resize(jnp.array([1.0, 3.0]), opt_state, 3)
+        >>> params.tolist(), opt_state.center.tolist()
+        ([2.0, 2.0, 2.0], [0.0, 0.0, 0.0])
     """
     workers = workers if isinstance(workers, Workers) else spread(workers)
-    model, states = eval_params(opt_state, params), find_states(opt_state)
+    centers_of(opt_state, params)
+    states = find_states(opt_state)
     if states[0].stacked != 1:
         raise ValueError(
             f"resize takes state with one worker axis, but this has {states[0].stacked}. Pass "
             "state that is stacked as Workers.replicate stacks it."
         )
-    before = len(next(iter(states[0].under("tag").values())))
-    merged = merge_workers(opt_state)
-    centers: dict[Path, jax.Array] = {}
-    for state in reversed(find_states(merged)):
-        centers.update(state.under("center"))
+    shrink = len(next(iter(states[0].under("tag").values()))) / workers.size
+    model, merged = trees.merge_workers((params, opt_state))
+    summing = [state for state in find_states(merged) if state.sums]
+    centers = {path: x for state in summing for path, x in state.under("center").items()}
 
-    def carried(path: Path, leaf: jax.Array) -> jax.Array:
-        for state in states:
-            if state.holds(path, "center"):  # a nested center restarts from the outermost too
-                return centers[path[len(state.path) + 1 :]]
-            if state.holds(path, "feedback") and path[len(state.path) + 2] == "residual":
-                return leaf * residual_factor(state.method, before, workers.size)
-        return leaf
+    def residual(path: Path, leaf: jax.Array) -> jax.Array:
+        held = any(
+            s.holds(path, "feedback") and path[len(s.path) + 2] == "residual" for s in summing
+        )
+        return leaf * shrink if held else leaf
 
-    return workers.replicate((model, trees.map_with_path(carried, merged)))
+    def progress(path: Path, leaf: jax.Array) -> jax.Array:
+        return scale_progress(leaf, centers[path], shrink) if path in centers else leaf
 
-
-@jax.jit
-def merge_workers(stacked: Tree) -> Tree:
-    return jax.tree.map(trees.consensus, stacked)
+    return workers.replicate(
+        (trees.map_with_path(progress, model), trees.map_with_path(residual, merged))
+    )
 
 
-def residual_factor(method: str, before: int, after: int) -> np.float32:
-    """What the mean residual is scaled by, for the model to get the same in the end."""
-    return np.float32(before / after if method == SUMMING else 1)
+def scale_progress(params: Tree, center: Tree, factor: float) -> Tree:
+    return jax.tree.map(lambda x, c: (c + factor * (x - c)).astype(x.dtype), params, center)

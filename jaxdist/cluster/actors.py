@@ -2,18 +2,22 @@
 
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxdist.host import intake
-from jaxdist.host.ledger import Ledger, Losses
-from jaxdist.host.plan import Plan
-from jaxdist.host.server import Reply
-from jaxdist.host.worker_loop import Worker
+from jaxdist.asynchronous.budget import Budget, Losses
+from jaxdist.asynchronous.plan import Plan
+from jaxdist.asynchronous.roster import Metrics
+from jaxdist.asynchronous.server import Push, Reply
+from jaxdist.asynchronous.worker import Start, Worker
+from jaxdist.base import devices, settings, trees
+from jaxdist.base.settings import Settings
+from jaxdist.base.trees import Json, Leaf, Tree
 from jaxdist.sparse.rows import is_deferred
-from jaxdist.trees import Tree
+
+Handle: TypeAlias = Any  # Ray's stand-in for an actor, a method or a result
 
 
 class Caller(NamedTuple):
@@ -31,119 +35,123 @@ class Dismissed(Exception):
 def to_host(tree: Tree) -> Tree:
     """With NumPy arrays, which Ray moves without a pickle's copy."""
 
-    def move(leaf: Any) -> Any:
-        plain = isinstance(leaf, jax.Array) and not jax.dtypes.issubdtype(
-            leaf.dtype, jax.dtypes.prng_key
-        )
-        return np.asarray(leaf) if plain else leaf
+    def move(leaf: Leaf) -> Leaf:
+        return np.asarray(leaf) if isinstance(leaf, jax.Array) and not trees.is_key(leaf) else leaf
 
     return jax.tree.map(move, tree, is_leaf=is_deferred)
 
 
-class ServerActor:
-    """A `Server` and a `Ledger`. A push and the steps that it stands for are booked together."""
+def lost_errors() -> tuple[type[Exception], ...]:
+    """What Ray raises when the actor that was called, or its answer, is gone."""
+    from ray import exceptions
 
-    def __init__(self, plan: Plan, x64: bool) -> None:
-        jax.config.update("jax_enable_x64", x64)
+    return exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.ObjectLostError
+
+
+class ServerActor:
+    """A `Server` and a `Budget`. A push and the steps that it stands for are booked together."""
+
+    def __init__(self, plan: Plan, chosen: Settings) -> None:
+        for name, value in chosen.items():  # for all of the actor's threads
+            jax.config.update(name, value)
         self._plan, self._lock = plan, threading.Lock()
         self._latest: dict[int, tuple[int, int]] = {}
 
-    def blank(self) -> Tree:
-        self._hub = self._plan.server()
-        return to_host(self._hub.arrays())
-
-    def start(self, budget: int, done: list[int], backlog: float, saved: Any) -> None:
+    def start(self, total: int, done: list[int], backlog: float, saved: Tree) -> None:
+        self._server, self._budget = self._plan.server(), Budget(total, done, backlog)
         if saved:
-            self._hub.load_arrays(saved[0])
-            self._hub.load_books(saved[1])
-        self._ledger = Ledger(budget, done, backlog)
+            self._server.load_arrays(saved[0])
+            self._server.load_books(saved[1])
 
     def replace(self, worker: int, incarnation: int) -> int:
         """Shuts out the worker's earlier incarnations, and returns the steps that they had done."""
         with self._lock:
             self._latest[worker] = (incarnation, 0)
-            self._ledger.release(worker)
-            return self._ledger.done[worker]
+            self._budget.release(worker)
+            return self._budget.done[worker]
 
     def _admit(self, caller: Caller, losses: list[float]) -> None:
         incarnation, sequence = self._latest[caller.worker]
         if caller.incarnation != incarnation or caller.sequence <= sequence:
             raise Dismissed(caller)
         self._latest[caller.worker] = (incarnation, caller.sequence)
-        self._ledger.report(caller.worker, losses)
+        self._budget.report(caller.worker, losses)
 
-    def join(self, caller: Caller) -> tuple[Tree, int, int]:
+    def join(self, caller: Caller) -> Start:
         with self._lock:
             self._admit(caller, [])
-            return to_host(self._hub.model()), self._ledger.done[caller.worker], self._hub.version
+            done = self._budget.done[caller.worker]
+            return to_host(self._server.model()), self._server.version, done
 
     def claim(self, caller: Caller, losses: list[float], count: int) -> range:
         with self._lock:
             self._admit(caller, losses)
-        self._hub.wait(caller.worker)
-        self._ledger.wait_until_open()
+        self._server.wait(caller.worker)
+        self._budget.wait_until_open()
         with self._lock:  # it may have been replaced while it waited
             if self._latest[caller.worker][0] != caller.incarnation:
                 raise Dismissed(caller)
-            return self._ledger.claim(caller.worker, count, wait=False)
+            return self._budget.claim(caller.worker, count, wait=False)
 
-    def pull(self, worker: int, *request: Any) -> tuple[Tree, int]:
-        return to_host(self._hub.pull(worker, *request))
+    def pull(self, worker: int, *request: Tree) -> tuple[Tree, int]:
+        return to_host(self._server.pull(worker, *request))
 
-    def claim_and_pull(self, caller: Caller, losses: list[float]) -> tuple[range, Any]:
+    def claim_and_pull(self, caller: Caller, losses: list[float]) -> tuple[range, Tree]:
         tickets = self.claim(caller, losses, 1)
         return tickets, self.pull(caller.worker) if tickets else None
 
-    def push(self, caller: Caller, losses: list[float], *push: Any) -> Reply:
+    def push(self, caller: Caller, losses: list[float], push: Push) -> Reply:
         with self._lock:
             self._admit(caller, losses)
-            reply = self._hub.push(caller.worker, *push)
+            reply = self._server.push(push)
         return to_host(reply)
 
     def leave(self, caller: Caller, losses: list[float]) -> None:
         with self._lock:
             self._admit(caller, losses)
-            self._ledger.release(caller.worker)
-            self._hub.leave(caller.worker)
+            self._budget.release(caller.worker)
+            self._server.leave(caller.worker)
 
     def poll(self, patience: float) -> tuple[list[Losses], list[int]]:
         """The new losses, and the workers that are still starting up."""
-        reports = self._ledger.drain(patience)
+        reports = self._budget.drain(patience)
         with self._lock:
             return reports, [worker for worker, (_, calls) in self._latest.items() if not calls]
 
-    def snapshot(self, final: bool) -> tuple[list[Losses], Tree, dict[str, Any]]:
+    def snapshot(self, final: bool) -> tuple[list[Losses], Tree, Json]:
         with self._lock:
             if final:
-                self._hub.settle()
-            return self._ledger.drain(0), to_host(self._hub.arrays()), self._hub.books()
+                self._server.settle()
+            return self._budget.drain(0), to_host(self._server.arrays()), self._server.books()
 
     def model(self) -> Tree:
-        return to_host(self._hub.model())
+        return to_host(self._server.model())
 
-    def metrics(self) -> dict[str, Any]:
-        return self._hub.metrics()
+    def metrics(self) -> Metrics:
+        return self._server.metrics()
 
 
 class RemoteLink:
-    """`Link` to a `ServerActor`. No call is ever sent twice, and losses ride along with others."""
+    """A worker's `Owner` and `Turns`. No call is ever sent twice, and losses ride with others."""
 
-    def __init__(self, plan: Plan, server: Any, worker: int, incarnation: int, get: Any) -> None:
-        self._plan, self._server, self._get = plan, server, get
+    def __init__(self, plan: Plan, server: Handle, worker: int, incarnation: int) -> None:
+        import ray
+
+        self._plan, self._server, self._get = plan, server, ray.get
         self._caller = Caller(worker, incarnation, 0)
         self._losses: list[float] = []
         self._tickets: Iterator[int] = iter(())
-        self._pulled: Any = None
+        self._pulled: Tree = None
 
     def _next_caller(self) -> Caller:
         self._caller = self._caller._replace(sequence=self._caller.sequence + 1)
         return self._caller
 
-    def _call(self, method: Any, *args: Any) -> Any:
+    def _call(self, method: Handle, *args: Tree) -> Tree:
         losses, self._losses = self._losses, []
         return self._get(method.remote(self._next_caller(), losses, *args))
 
-    def join(self) -> tuple[Tree, int, int]:
+    def join(self) -> Start:
         return self._get(self._server.join.remote(self._next_caller()))
 
     def claim(self) -> int | None:
@@ -157,15 +165,15 @@ class RemoteLink:
         self._tickets = iter(tickets)
         return next(self._tickets, None)
 
-    def pull(self, *request: Any) -> tuple[Tree, int]:
+    def pull(self, worker: int, *request: Tree) -> tuple[Tree, int]:
         pulled, self._pulled = self._pulled, None
-        return pulled or self._get(self._server.pull.remote(self._caller.worker, *to_host(request)))
+        return pulled or self._get(self._server.pull.remote(worker, *to_host(request)))
 
     def report(self, loss: float) -> None:
         self._losses.append(loss)
 
-    def push(self, fragment: int, message: Tree, version: int, clock: int) -> Reply:
-        return self._call(self._server.push, fragment, to_host(message), version, clock)
+    def push(self, push: Push) -> Reply:
+        return self._call(self._server.push, to_host(push))
 
     def end_step(self) -> None:
         pass
@@ -177,21 +185,18 @@ class RemoteLink:
 class WorkerActor:
     """Keeps its compiled functions from one run to the next, and nothing else."""
 
-    def __init__(self, plan: Plan, x64: bool, worker: int) -> None:
-        jax.config.update("jax_enable_x64", x64)
-        self._plan, self._id = plan, worker
+    def __init__(self, plan: Plan, chosen: Settings, worker: int) -> None:
+        self._plan, self._settings, self._id = plan, chosen, worker
 
-    def run(self, server: Any, incarnation: int) -> dict[str, Any] | None:
+    def run(self, server: Handle, incarnation: int) -> Metrics | None:
         """Returns the worker's figures, or None if the server was lost."""
-        import ray
-
-        link = RemoteLink(self._plan, server, self._id, incarnation, ray.get)
+        link = RemoteLink(self._plan, server, self._id, incarnation)
         try:
-            params, steps, version = link.join()
-            worker = Worker(self._plan, self._id, params, intake.device_for(0), steps, version)
-            worker.run(link)
-            worker.finish(link)
-            link.leave()
-        except ray.exceptions.RayActorError:
+            with settings.applied(self._settings):
+                worker = Worker(self._plan, link, self._id, devices.device_for(0), link.join())
+                worker.run(link)
+                worker.finish()
+                link.leave()
+                return worker.figures()
+        except lost_errors():
             return None
-        return worker.figures()

@@ -1,10 +1,11 @@
 """What a codec is."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax
+from jax.typing import ArrayLike
 
-from jaxdist.trees import Tree
+from jaxdist.base.trees import Tree
 
 
 class Codec:
@@ -18,6 +19,18 @@ class Codec:
         block: Set it if the codec keeps no state, encodes each run of `block` entries on its own,
             and represents a mean as well as it does one worker's values. Workers then sum shards
             instead of gathering whole messages, and traffic stops growing with their number.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> class Mean(jaxdist.codecs.Codec):
+        ...     def encode(self, values, state, key):
+        ...         return values.mean(), state
+        ...
+        ...     def decode(self, message, size):
+        ...         return jnp.full(size, message)
+        >>> tx = jaxdist.synchronous(optax.identity(), codec=Mean(), axis_name=None)
+        >>> tx.update(jnp.array([1.0, 3.0]), tx.init(jnp.zeros(2)))[0].tolist()
+        [2.0, 2.0]
     """
 
     block: int | None = None
@@ -45,7 +58,7 @@ class Codec:
         """Returns the magnitude to clip the residual to after `encode`, or None to keep it all."""
         return None
 
-    def report(self, state: Tree) -> dict[str, Any]:
+    def report(self, state: Tree) -> Mapping[str, ArrayLike]:
         """Returns scalars for `metrics` about the latest message.
 
         Floats are averaged over entries. Integers are added up over leaves and steps.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist.trees import Tree
+from jaxdist.base.trees import Tree
 
 
 def word_count(size: int, bits: int) -> int:

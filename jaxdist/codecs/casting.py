@@ -1,19 +1,19 @@
 """Half-precision messages."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
+from jaxdist.base.trees import Tree
 from jaxdist.codecs.base import Codec
-from jaxdist.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
 class Cast(Codec):
-    dtype: Any
+    dtype: DTypeLike
     block = 1
 
     def encode(self, values: jax.Array, state: Tree, key: jax.Array) -> tuple[Tree, Tree]:
@@ -26,11 +26,19 @@ class Cast(Codec):
         return lax.bitcast_convert_type(message, self.dtype).astype(jnp.float32)
 
 
-def cast(dtype: Any) -> Codec:
+def cast(dtype: DTypeLike) -> Codec:
     """Sends 16-bit floats, and sums them in float32.
 
     Args:
         dtype: `jnp.bfloat16` or `jnp.float16`, or its name.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> codec, grads = jaxdist.codecs.cast("bfloat16"), jnp.array([1.0, 257.0])
+        >>> tx = jaxdist.synchronous(optax.identity(), codec=codec, axis_name=None)
+        >>> sent, state = tx.update(grads, tx.init(grads))
+        >>> sent.tolist(), state.feedback[0].residual.tolist()
+        ([1.0, 256.0], [0.0, 1.0])
     """
     for half in (jnp.bfloat16, jnp.float16):
         if dtype in (half, half.dtype.name):

@@ -1,14 +1,15 @@
 """Error feedback: what a message leaves out is kept, and goes into the next one."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxdist import counters, trees
-from jaxdist.trees import Tree
+from jaxdist.base import counters, trees
+from jaxdist.base.trees import Leaf, Tree
 
 _MOST = float(np.finfo(np.float32).max)
 
@@ -31,7 +32,7 @@ class Feedback(NamedTuple):
     totals: dict[str, jax.Array]
 
 
-def filled_leaves(tree: Tree) -> list[Any]:
+def filled_leaves(tree: Tree) -> list[Leaf]:
     return [leaf for leaf in jax.tree.leaves(tree) if np.size(leaf)]
 
 
@@ -83,10 +84,10 @@ def keep(
     )
 
 
-def with_figures(feedback: Feedback, report: Callable[[Tree], dict[str, Any]]) -> Feedback:
+def with_figures(feedback: Feedback, report: Callable[[Tree], Mapping[str, ArrayLike]]) -> Feedback:
     """Merges what the codec reports about each leaf."""
     sizes = [leaf.size for leaf in filled_leaves(feedback.residual)]
-    means: dict[str, Any] = {}
+    means: dict[str, Leaf] = {}
     totals = dict(feedback.totals)
     for size, state in zip(sizes, feedback.codec, strict=True):
         for name, figure in report(state).items():

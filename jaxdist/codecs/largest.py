@@ -5,10 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxdist import arguments
+from jaxdist.base import arguments
+from jaxdist.base.trees import Tree
 from jaxdist.codecs import selection
 from jaxdist.codecs.base import Codec
-from jaxdist.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,5 +40,16 @@ def top_k(fraction: float) -> Codec:
 
     Args:
         fraction: The share of each leaf to send, one entry at least. 0.005 saves 100×.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> codec, grads = jaxdist.codecs.top_k(0.5), jnp.array([1.0, -4.0])
+        >>> tx = jaxdist.synchronous(optax.identity(), codec=codec, axis_name=None)
+        >>> sent, state = tx.update(grads, tx.init(grads))
+        >>> sent.tolist(), state.feedback[0].residual.tolist()
+        ([0.0, -4.0], [1.0, 0.0])
+
+    References:
+        Stich, Cordonnier and Jaggi, Sparsified SGD with Memory, 2018.
     """
     return TopK(arguments.number_between("fraction", fraction, 0, 1, closed="]"))

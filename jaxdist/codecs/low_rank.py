@@ -6,11 +6,11 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxdist import arguments
+from jaxdist.base import arguments
+from jaxdist.base.collectives import Group
+from jaxdist.base.trees import Tree
 from jaxdist.codecs import feedback
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
-from jaxdist.collectives import Group
-from jaxdist.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,9 @@ def _scaled(columns: jax.Array) -> jax.Array:
 
 
 def power_sgd(rank: int) -> PowerSGD:
-    """Sends low-rank factors of each matrix (Vogels, Karimireddy and Jaggi, 2019).
+    """Sends low-rank factors of each matrix.
+
+        P = orthonormal(Σ M Q);   Q ← Σ Mᵀ P;   Σ M ≈ P Qᵀ
 
     A leaf's last axis is its columns; vectors go whole. The factors are summed by all-reduce, so
     traffic does not grow with the workers. It takes two dependent all-reduces, so it runs only in
@@ -68,5 +70,17 @@ def power_sgd(rank: int) -> PowerSGD:
 
     Args:
         rank: The factors' rank. An m × n matrix costs `rank` · (m + n) floats.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> codec, grads = jaxdist.codecs.power_sgd(1), jnp.ones((20, 30))
+        >>> tx = jaxdist.synchronous(optax.identity(), codec=codec, axis_name=None)
+        >>> sent, state = tx.update(grads, tx.init(grads))
+        >>> bool(jnp.allclose(sent, grads)), jaxdist.metrics(state)["bytes_sent"]
+        (True, 204)
+
+    References:
+        Vogels, Karimireddy and Jaggi, PowerSGD: Practical Low-Rank Gradient Compression for
+        Distributed Optimization, 2019.
     """
     return PowerSGD(arguments.whole_number("rank", rank))

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist import arguments
+from jaxdist.base import arguments
+from jaxdist.base.trees import Tree
 from jaxdist.codecs import bits, selection
 from jaxdist.codecs.base import Codec
-from jaxdist.trees import Tree
 
 _ADAPTATION = 0.966
 _HEADROOM = 0.9
@@ -113,7 +113,7 @@ def threshold(
     capacity: float | None = None,
     clip: float | None = 2.0,
 ) -> Codec:
-    """Sends ±τ for entries whose residual has reached τ, one quantum a step (Strom, 2015).
+    """Sends ±τ for entries whose residual has reached τ, one quantum a step.
 
     A message is signed indices or a 2-bit map, whichever is smaller at that capacity. Each leaf
     has its own τ. The defaults save 100×.
@@ -127,6 +127,17 @@ def threshold(
             default is the top density / 0.9, or everything if `density` is None.
         clip: After sending, the residual is clipped to ±`clip`·τ. That is the one deliberate
             loss, and `metrics` reports it. None keeps everything.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> codec, grads = jaxdist.codecs.threshold(2.0, density=None), jnp.array([1.0, -3.0])
+        >>> tx = jaxdist.synchronous(optax.identity(), codec=codec, axis_name=None)
+        >>> sent, state = tx.update(grads, tx.init(grads))
+        >>> sent.tolist(), state.feedback[0].residual.tolist()
+        ([0.0, -2.0], [1.0, -1.0])
+
+    References:
+        Strom, Scalable Distributed DNN Training Using Commodity GPU Cloud Computing, 2015.
     """
 
     def share(name: str, number: float) -> float:

@@ -5,10 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxdist import arguments
+from jaxdist.base import arguments
+from jaxdist.base.trees import Tree
 from jaxdist.codecs import bits
 from jaxdist.codecs.base import Codec
-from jaxdist.trees import Tree
 
 BLOCK = 256
 
@@ -45,6 +45,14 @@ def quantize(bits: int) -> Codec:
 
     Args:
         bits: 8, 4 or 2, which save 3.9×, 7.8× and 15×.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxdist, optax
+        >>> codec, grads = jaxdist.codecs.quantize(2), jnp.array([1.0, 3.0, -4.0])
+        >>> tx = jaxdist.synchronous(optax.identity(), codec=codec, axis_name=None)
+        >>> sent, state = tx.update(grads, tx.init(grads))
+        >>> sent.tolist(), state.feedback[0].residual.tolist()
+        ([0.0, 4.0, -4.0], [1.0, -1.0, 0.0])
     """
     if arguments.whole_number("bits", bits) not in (8, 4, 2):
         raise ValueError(f"bits must be 8, 4 or 2, but got {bits!r}. For 16, use cast.")

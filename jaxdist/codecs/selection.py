@@ -1,13 +1,14 @@
 """Finding the marked or the largest entries of a long vector, without a sort or a long scan."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist import collectives
+from jaxdist.base import varying
+from jaxdist.base.trees import Count
 from jaxdist.codecs import bits
 
 SAMPLE_SIZE = 8192
@@ -39,7 +40,7 @@ class Marks:
     def place_of(self, rank: jax.Array) -> jax.Array:
         return self._place_in(jnp.searchsorted(self._through, rank, side="right"), rank)
 
-    def places(self, count: int, gap_at: Any = 0, gap: Any = 0) -> jax.Array:
+    def places(self, count: int, gap_at: Count = 0, gap: Count = 0) -> jax.Array:
         """The first `count` marks, leaving out `gap` of them from rank `gap_at` on."""
         slots = jnp.arange(count, dtype=jnp.int32)
         ends = jnp.minimum(self._through, jnp.maximum(gap_at, self._through - gap))
@@ -102,13 +103,15 @@ def largest(values: jax.Array, k: int, key: jax.Array) -> jax.Array:
     return replace_if(misjudged, lambda: _largest_by_bisection(values, k), best)
 
 
-def replace_if(predicate: jax.Array, compute: Any, otherwise: jax.Array) -> jax.Array:
+def replace_if(
+    predicate: jax.Array, compute: Callable[[], jax.Array], otherwise: jax.Array
+) -> jax.Array:
     """A `cond` for a rare, costly branch. As a loop, it is still skipped under `vmap`."""
 
     def once(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         return jnp.zeros_like(carry[0]), compute()
 
-    start = collectives.vary_with((predicate, otherwise), (predicate, otherwise))
+    start = varying.vary_with((predicate, otherwise), (predicate, otherwise))
     return lax.while_loop(lambda carry: carry[0], once, start)[1]
 
 

@@ -4,18 +4,17 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdist import collectives, trees
+from jaxdist.base import trees, varying
+from jaxdist.base.trees import Leaf, Tree
 from jaxdist.codecs import bits, feedback
 from jaxdist.codecs.base import Codec
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
-from jaxdist.trees import Tree
 
 _MAX_STACKED = 2**18  # entries; past this, stacking costs more than compiling
 
@@ -34,7 +33,7 @@ def key_for(step: ArrayLike, worker: ArrayLike) -> jax.Array:
 class _Bundles:
     """Small leaves of one size are stacked, so that a codec is compiled once for all of them."""
 
-    def __init__(self, leaves: Sequence[Any]) -> None:
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
         alike = collections.defaultdict(list)
         for i, leaf in enumerate(leaves):
             alike[leaf.size if leaf.size <= _MAX_STACKED else -i, leaf.dtype].append(i)
@@ -126,7 +125,7 @@ def _add_to(codec: Codec, total: jax.Array, message: Tree) -> jax.Array:
 
 def decode(codec: Codec, words: jax.Array, like: Tree) -> Tree:
     """What a message, or the sum of several, stands for; NaN if any is flagged."""
-    zeros = collectives.vary_with(trees.wide_zeros(like), words)
+    zeros = varying.vary_with(trees.wide_zeros(like), words)
     return feedback.spoil(add_decoded(codec, zeros, words), words[..., 0].any())
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 
 import jaxdist
-from jaxdist import arguments
+from jaxdist.base import arguments
 from jaxdist.demo import methods
 from jaxdist.demo.run import BATCH_SIZE, Run, train
 from jaxdist.demo.straggler import STEP_SECONDS

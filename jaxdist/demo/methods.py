@@ -1,11 +1,10 @@
 """The methods that the demo compares, with settings that suit a short run."""
 
-from typing import Any
-
 import optax
 
 import jaxdist
 from jaxdist import codecs
+from jaxdist.codecs.summing import AnyCodec
 
 LEARNING_RATE = 8e-3
 LOCKSTEP_ONLY = ("power_sgd",)
@@ -32,7 +31,7 @@ def wrap(
     name: str, inner: optax.GradientTransformation, lockstep: bool = True
 ) -> optax.GradientTransformation:
     """The method called `name`, around `inner`."""
-    gradient_codecs: dict[str, Any] = {
+    gradient_codecs: dict[str, AnyCodec | None] = {
         "synchronous": None,
         "threshold": codecs.threshold(),
         "top_k": codecs.top_k(0.005),

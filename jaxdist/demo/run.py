@@ -8,6 +8,8 @@ import jax
 import optax
 
 import jaxdist
+from jaxdist.asynchronous.roster import Metrics
+from jaxdist.base.trees import Tree
 from jaxdist.data import batch_source
 from jaxdist.demo import model
 from jaxdist.demo.straggler import paced
@@ -30,7 +32,7 @@ class Run:
     """Held-out loss along the way, and at the end. Seconds leave out the evaluations."""
 
     curve: list[Point]
-    metrics: dict[str, Any]
+    metrics: Metrics
 
     @property
     def final(self) -> Point:
@@ -49,13 +51,13 @@ def train(
     **options: Any,
 ) -> Run:
     """Trains with `jaxdist.fit`, which gets `options`, evaluating about `points` times."""
-    kept: list[tuple[Any, tuple[int, int, float]]] = []
+    kept: list[tuple[Tree, tuple[int, int, float]]] = []
     params = model.init(jax.random.key(seed), corpus.symbols)
     batches = batch_source(corpus.train, workers, BATCH_SIZE, seed)
     start = time.perf_counter()
 
     # Losses are computed afterwards: a clock cannot be stopped for workers that do not wait.
-    def keep(step: int, params: Any, metrics: dict[str, Any]) -> None:
+    def keep(step: int, params: Tree, metrics: Metrics) -> None:
         params, sent = jax.device_get(params), metrics["bytes_sent"] if workers > 1 else 0
         kept.append((params, (step, sent, time.perf_counter() - start)))
 

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
+from jaxdist.base.trees import Tree
 from jaxdist.data import BatchSource
-from jaxdist.trees import Tree
 
 STEP_SECONDS = 0.01
 

@@ -1,27 +1,28 @@
 """Sharing updates between threads without a server, after Deeplearning4j's accumulators."""
 
+import functools
 import threading
 from collections.abc import Callable
 from queue import Empty, Queue
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from jaxdist import arguments, trees
 from jaxdist.algorithms.gradient_sharing import DEFAULT_CODEC
+from jaxdist.asynchronous import checks
+from jaxdist.base import arguments, devices, trees
+from jaxdist.base.trees import Tree
 from jaxdist.codecs import wire
 from jaxdist.codecs.base import Codec
-from jaxdist.host import intake
-from jaxdist.host.mailboxes import Mailboxes
 from jaxdist.sparse import rows
 from jaxdist.state import FORMAT_VERSION, check_version
-from jaxdist.trees import Tree
 
 StepFn: TypeAlias = Callable[[Tree, Tree], Tree]
 
 _scale, _apply_updates = jax.jit(trees.scale), jax.jit(optax.apply_updates)
+_add = jax.jit(optax.apply_updates, donate_argnums=0)
+_zeros = jax.jit(trees.wide_zeros, keep_unused=True)
 
 
 @runtime_checkable
@@ -30,6 +31,13 @@ class GradientsAccumulator(Protocol):
 
     A worker's backlog is merged into one sum. An accumulator can be pickled, pending updates and
     residuals included; threads and the external source must then be attached again.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxdist import host
+        >>> accumulator = host.BasicGradientsAccumulator(jnp.zeros(2), workers=2)
+        >>> isinstance(accumulator, host.GradientsAccumulator), accumulator.touch()
+        (True, 0)
     """
 
     def touch(self, slot: int | None = None) -> int:
@@ -62,14 +70,23 @@ class BasicGradientsAccumulator(GradientsAccumulator):
     Args:
         like: The parameters, for their shapes.
         workers: The number of slots.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxdist.host import BasicGradientsAccumulator
+        >>> accumulator = BasicGradientsAccumulator(jnp.zeros(2), workers=2)
+        >>> accumulator.store_update(jnp.array([1.0, 2.0]))
+        >>> accumulator.apply_update(jnp.ones(2)).tolist()
+        [2.0, 3.0]
     """
 
-    _codec: Codec | None = None
-
     def __init__(self, like: Tree, *, workers: int) -> None:
-        self._like = intake.shapes_of(like)
-        zeros = jax.tree.map(jnp.zeros_like, self._like)
-        self._boxes = Mailboxes(zeros, arguments.whole_number("workers", workers), self._codec)
+        self._like = devices.shapes_of(like)
+        self._devices = list(
+            map(devices.device_for, range(arguments.whole_number("workers", workers)))
+        )
+        self._sums = [devices.copy_to(trees.wide_zeros(self._like), d) for d in self._devices]
+        self._lock = threading.RLock()
         self._threads: dict[int, threading.Thread] = {}
         self._bound = threading.local()
         self._source: Queue[Tree] | None = None
@@ -77,8 +94,8 @@ class BasicGradientsAccumulator(GradientsAccumulator):
     def touch(self, slot: int | None = None) -> int:
         if slot is None and hasattr(self._bound, "slot"):
             return self._bound.slot
-        slots = range(len(self._boxes.sums))
-        with self._boxes.lock:
+        slots = range(len(self._sums))
+        with self._lock:
             if slot is None:
                 unused = [i for i in slots if i not in self._threads]
                 free = unused or [i for i in slots if not self._threads[i].is_alive()]
@@ -87,7 +104,7 @@ class BasicGradientsAccumulator(GradientsAccumulator):
                         f"All {len(slots)} slots belong to live threads. Raise workers."
                     )
                 slot = free[0]
-            intake.check_worker_id(slot, len(slots))
+            checks.check_worker_id(slot, len(slots))
             self._threads[slot], self._bound.slot = threading.current_thread(), slot
         return slot
 
@@ -96,10 +113,11 @@ class BasicGradientsAccumulator(GradientsAccumulator):
         self.receive_update(update)
 
     def receive_update(self, update: Tree) -> None:
-        device = self._boxes.devices[getattr(self._bound, "slot", 0)]
-        update = intake.checked("the update", update, self._like, device)
-        with self._boxes.lock:
-            self._boxes.post(update)
+        device = self._devices[getattr(self._bound, "slot", 0)]
+        update = checks.checked("the update", update, self._like, device)
+        with self._lock:
+            for slot, device in enumerate(self._devices):
+                self._sums[slot] = _add(self._sums[slot], devices.to_device(update, device))
 
     def apply_update(
         self, params: Tree, *, alpha: float = 1.0, step_fn: StepFn = optax.apply_updates
@@ -107,22 +125,20 @@ class BasicGradientsAccumulator(GradientsAccumulator):
         slot = self.touch()
         trees.check_same_shapes("params", params, "the accumulator", self._like)
         self._drain()
-        with self._boxes.lock:
-            pending = self._boxes.take(slot)
+        with self._lock:
+            pending, self._sums[slot] = self._sums[slot], _zeros(self._sums[slot])
         try:
             step_fn = _apply_updates if step_fn is optax.apply_updates else step_fn
-            return step_fn(
-                intake.to_device(params, self._boxes.devices[slot]), _scale(pending, alpha)
-            )
+            return step_fn(devices.to_device(params, self._devices[slot]), _scale(pending, alpha))
         except BaseException:
-            with self._boxes.lock:
-                self._boxes.post(pending, [slot])
+            with self._lock:
+                self._sums[slot] = _add(self._sums[slot], pending)
             raise
 
     def _drain(self) -> None:
         if (source := self._source) is None:
             return
-        with self._boxes.lock:  # or another worker could miss an update that is in between
+        with self._lock:  # or another worker could miss an update that is in between
             for _ in range(source.qsize()):
                 try:
                     update = source.get_nowait()
@@ -137,19 +153,18 @@ class BasicGradientsAccumulator(GradientsAccumulator):
         self._source = queue if queue is None else arguments.instance("queue", queue, Queue)
 
     def reset(self) -> None:
-        with self._boxes.lock:
-            for slot in range(len(self._boxes.sums)):
-                self._boxes.take(slot)
+        with self._lock:
+            self._sums = list(map(_zeros, self._sums))
 
-    def __getstate__(self) -> dict[str, Any]:
-        with self._boxes.lock:
-            pending = jax.tree.map(lambda x: jax.device_get(x).copy(), self._boxes.sums)
+    def __getstate__(self) -> dict[str, Tree]:
+        with self._lock:
+            pending = jax.tree.map(lambda x: jax.device_get(x).copy(), self._sums)
         return {"format": FORMAT_VERSION, "pending": pending}
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
+    def __setstate__(self, saved: dict[str, Tree]) -> None:
         check_version("This accumulator", saved["format"])
         BasicGradientsAccumulator.__init__(self, saved["pending"][0], workers=len(saved["pending"]))
-        self._boxes.sums = list(map(intake.copy_to, saved["pending"], self._boxes.devices))
+        self._sums = list(map(devices.copy_to, saved["pending"], self._devices))
 
 
 class EncodedGradientsAccumulator(BasicGradientsAccumulator):
@@ -159,11 +174,19 @@ class EncodedGradientsAccumulator(BasicGradientsAccumulator):
         like: The parameters, for their shapes.
         workers: The number of slots.
         codec: The format, by default `codecs.threshold()`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxdist import codecs, host
+        >>> halves = codecs.top_k(0.5)
+        >>> accumulator = host.EncodedGradientsAccumulator(jnp.zeros(2), workers=2, codec=halves)
+        >>> accumulator.store_update(jnp.array([1.0, 2.0]))
+        >>> accumulator.apply_update(jnp.zeros(2)).tolist()  # the 1 waits for the next message
+        [0.0, 2.0]
     """
 
     def __init__(self, like: Tree, *, workers: int, codec: Codec = DEFAULT_CODEC) -> None:
-        intake.check_codec(codec)
-        self._codec: Codec = codec
+        self._codec = checks.host_codec(codec)
         super().__init__(like, workers=workers)
 
         @jax.jit
@@ -172,45 +195,44 @@ class EncodedGradientsAccumulator(BasicGradientsAccumulator):
             return wire.encode(codec, update, feedback, wire.key_for(count, slot))
 
         self._encode = encode
+        self._add_encoded = jax.jit(functools.partial(wire.add_decoded, codec), donate_argnums=0)
         self.reset()
 
     def store_update(self, update: Tree) -> None:
         slot = self.touch()
-        update = intake.checked("the update", update, self._like, self._boxes.devices[slot])
+        update = checks.checked("the update", update, self._like, self._devices[slot])
         while True:
             count, feedback = before = self._senders[slot]
             words, feedback = self._encode(update, feedback, count, slot)
-            with self._boxes.lock:
+            with self._lock:
                 if self._senders[slot] is before:  # else a reset came in between
-                    self._boxes.post_encoded(words)
+                    arrived = (devices.to_device(words, device) for device in self._devices)
+                    self._sums = list(map(self._add_encoded, self._sums, arrived))
                     self._senders[slot] = (count + 1, feedback)
                     return
 
     def reset(self) -> None:
-        with self._boxes.lock:
+        with self._lock:
             super().reset()
-            fresh = wire.init(self._codec, self._boxes.sums[0])
-            self._senders = [(0, intake.copy_to(fresh, device)) for device in self._boxes.devices]
+            fresh = wire.init(self._codec, self._sums[0])
+            self._senders = [(0, devices.copy_to(fresh, device)) for device in self._devices]
 
-    def __getstate__(self) -> dict[str, Any]:
-        with self._boxes.lock:
+    def __getstate__(self) -> dict[str, Tree]:
+        with self._lock:
             senders = [
                 (count, jax.device_get(jax.tree.leaves(state))) for count, state in self._senders
             ]
             return {**super().__getstate__(), "codec": self._codec, "senders": senders}
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
+    def __setstate__(self, saved: dict[str, Tree]) -> None:
         check_version("This accumulator", saved["format"])
-        pending, devices = saved["pending"], map(intake.device_for, range(len(saved["pending"])))
+        pending = saved["pending"]
         EncodedGradientsAccumulator.__init__(
             self, pending[0], workers=len(pending), codec=saved["codec"]
         )
         structure = jax.tree.structure(self._senders[0][1])
-        for slot, (device, (count, leaves)) in enumerate(
-            zip(devices, saved["senders"], strict=True)
-        ):
-            self._boxes.sums[slot] = intake.copy_to(pending[slot], device)
-            self._senders[slot] = (
-                count,
-                intake.copy_to(jax.tree.unflatten(structure, leaves), device),
-            )
+        self._sums = list(map(devices.copy_to, pending, self._devices))
+        self._senders = [
+            (count, devices.copy_to(jax.tree.unflatten(structure, leaves), device))
+            for (count, leaves), device in zip(saved["senders"], self._devices, strict=True)
+        ]

@@ -3,14 +3,15 @@
 import jax
 import optax
 
-from jaxdist import arguments
+from jaxdist import exchange
 from jaxdist.algorithms import elastic_averaging
-from jaxdist.host import intake
-from jaxdist.host.replica import Arithmetic, Replica
-from jaxdist.host.server import Reply
+from jaxdist.asynchronous import checks
+from jaxdist.asynchronous.replica import Compiled, Replica
+from jaxdist.asynchronous.server import Push, Reply
+from jaxdist.base import arguments, devices, finite
+from jaxdist.base.trees import Tree
 from jaxdist.host.shared import SharedParams
 from jaxdist.rule import Context
-from jaxdist.trees import Tree
 
 
 class ElasticAveraging:
@@ -24,6 +25,16 @@ class ElasticAveraging:
         worker_id: Picks the worker's device.
         alpha: The share of the gap to the center that an exchange moves, below 1.
         sync_every: Steps from one exchange to the next.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> from jaxdist.host import ElasticAveraging, SharedParams
+        >>> center = SharedParams(jnp.zeros(()))
+        >>> worker = ElasticAveraging(center, optax.sgd(1.0), worker_id=0, alpha=0.5, sync_every=2)
+        >>> for _ in range(2):
+        ...     worker.step(jnp.array(-1.0))
+        >>> float(worker.get_parameters()), float(center.snapshot())
+        (1.5, 0.5)
     """
 
     def __init__(
@@ -35,34 +46,34 @@ class ElasticAveraging:
         alpha: float,
         sync_every: int = 10,
     ) -> None:
-        self._shared = arguments.instance("shared", shared, SharedParams)
+        self._center = arguments.instance("shared", shared, SharedParams)._buffers
         worker = arguments.whole_number("worker_id", worker_id, minimum=0)
         alpha = arguments.number_between("alpha", alpha, 0, 1)
         rule = elastic_averaging.ElasticAveraging(inner, sync_every, 1.0, alpha)
-        arithmetic = Arithmetic(rule, None, shared._like, 1)
-        self._replica = Replica(arithmetic, worker, shared.snapshot(), intake.device_for(worker))
+        compiled = Compiled(rule, None, self._center.like, 1)
+        self._replica = Replica(compiled, worker, shared.snapshot(), devices.device_for(worker))
 
         @jax.jit
-        def exchange(center: Tree, message: Tree) -> tuple[Tree, Tree]:
-            context = Context(0, worker, 1)
-            contribution = rule.meet(center, message, context)
-            change, _ = rule.commit(None, center, contribution, 1, context)
+        def commit(center: Tree, message: Tree, context: Context) -> tuple[Tree, Tree]:
+            total, contribution = exchange.absorb(rule, center, None, message, None, context)
+            change, _ = exchange.close(rule, center, None, total, 1, context)
             return optax.apply_updates(center, change), contribution
 
-        self._exchange = exchange
+        self._commit = commit
 
     def step(self, grads: Tree) -> None:
         """Takes a step, with an exchange if one is due. Bad gradients raise and change nothing."""
-        grads = intake.checked("the gradients", grads, self._shared._like, self._replica.device)
-        self._replica.step(grads, None, self._push)
+        grads = checks.checked("the gradients", grads, self._center.like, self._replica.device)
+        self._replica.step(grads, self._push)
 
     def get_parameters(self) -> Tree:
         """The worker's own parameters, as a copy that never changes afterwards."""
-        return intake.copy_to(self._replica.state.params, self._replica.device)
+        return devices.copy_to(self._replica.state.params, self._replica.device)
 
-    def _push(self, fragment: int, message: Tree) -> Reply:
-        intake.check_finite("the worker's parameters", message)
-        with self._shared._lock:
-            center, contribution = self._exchange(self._shared._wide_copy(), message)
-            self._shared._overwrite(center)
+    def _push(self, push: Push) -> Reply:
+        finite.check_finite("the worker's parameters", push.message)
+        context = Context(push.step, push.worker, 1)
+        with self._center.lock:
+            center, contribution = self._commit(self._center.wide_copy(), push.message, context)
+            self._center.overwrite(center)
         return Reply(True, 0, center, contribution)

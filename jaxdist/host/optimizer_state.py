@@ -7,15 +7,24 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxdist import arguments, trees
-from jaxdist.host import intake
-from jaxdist.host.splitting import TracedStep
-from jaxdist.trees import Tree
+from jaxdist.asynchronous import checks
+from jaxdist.base import arguments, devices, trees
+from jaxdist.base.trees import Tree
 
 
 class MemoryUsage(NamedTuple):
-    """The state's bytes, the number of tensors that have state, and those tensors' entries."""
+    """The state's bytes, the number of tensors that have state, and those tensors' entries.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> from jaxdist.host import ParallelOptimizerState
+        >>> state = ParallelOptimizerState(optax.sgd(1.0, momentum=0.5))
+        >>> _ = state.get_or_create_state("w", jnp.ones(3))
+        >>> state.memory_usage()
+        MemoryUsage(total_bytes=12, num_parameters=1, num_elements=3)
+    """
 
     total_bytes: int
     num_parameters: int
@@ -43,12 +52,19 @@ class ParallelOptimizerState:
     Args:
         optimizer: An optax optimizer that treats tensors separately. One that looks across them,
             as clipping by global norm does, is refused: clip the gradients before you pass them.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> from jaxdist.host import ParallelOptimizerState
+        >>> state = ParallelOptimizerState(optax.sgd(1.0, momentum=0.5))
+        >>> [float(state.update("w", jnp.array(1.0), jnp.array(0.0))) for _ in range(2)]
+        [-1.0, -1.5]
     """
 
     def __init__(self, optimizer: optax.GradientTransformation) -> None:
         self._optimizer = arguments.transformation("optimizer", optimizer)
         _check_separable(self._optimizer)
-        self._update, self._device = jax.jit(self._optimizer.update), intake.device_for(0)
+        self._update, self._device = jax.jit(self._optimizer.update), devices.device_for(0)
         self._entries: dict[Hashable, Entry] = {}
         self._lock, self._step = threading.Lock(), 0
 
@@ -56,8 +72,8 @@ class ParallelOptimizerState:
         """Returns the one entry for `param_id`, made from `like` if this is the first call."""
         with self._lock:
             if param_id not in self._entries:
-                shape = intake.shapes_of(like)
-                state = self._optimizer.init(intake.copy_to(like, self._device))
+                shape = devices.shapes_of(like)
+                state = self._optimizer.init(devices.copy_to(like, self._device))
                 self._entries[param_id] = Entry(shape, state)
             entry = self._entries[param_id]
         if np.shape(like) != entry.like.shape:
@@ -70,12 +86,12 @@ class ParallelOptimizerState:
     def update(self, param_id: Hashable, grad: jax.Array, param: jax.Array) -> jax.Array:
         """Returns the optimizer's update for one tensor, computed under that tensor's lock."""
         like = jax.ShapeDtypeStruct(np.shape(param), trees.dtype_of(param))
-        grad = intake.checked(f"the gradient of {param_id!r}", grad, like, self._device)
+        grad = checks.checked(f"the gradient of {param_id!r}", grad, like, self._device)
         with self.get_or_create_state(param_id, param) as entry:
             update, entry.state = self._update(
-                grad, entry.state, intake.to_device(param, self._device)
+                grad, entry.state, devices.to_device(param, self._device)
             )
-        return intake.to_device(update, param.device) if isinstance(param, jax.Array) else update
+        return devices.to_device(update, param.device) if isinstance(param, jax.Array) else update
 
     def step(self) -> int:
         """Adds one to the counter, atomically, and returns it."""
@@ -106,8 +122,13 @@ def _check_separable(optimizer: optax.GradientTransformationExtraArgs) -> None:
         return optax.apply_updates(carry[0], updates), state
 
     pair = [jax.ShapeDtypeStruct((2, 2), np.float32)] * 2
-    traced = TracedStep(step, (pair, jax.eval_shape(optimizer.init, pair)), pair)
-    if {1, traced.carried + 1} & set(traced.slice({0}).inputs):
+    jaxpr = jax.make_jaxpr(step)((pair, jax.eval_shape(optimizer.init, pair)), pair).jaxpr
+    # What the first tensor depends on, through any number of steps. The second's gradient is last.
+    needed = [i == 0 for i in range(len(jaxpr.outvars))]
+    for _ in jaxpr.outvars:
+        _, used = dce_jaxpr(jaxpr, needed)
+        needed = [before or now for before, now in zip(needed, used, strict=False)]
+    if used[1] or used[-1]:
         raise ValueError(
             "This optimizer looks across tensors, as clipping by global norm does, and would be "
             "wrong on one at a time. Do that part before calling update, or use ParameterServer."

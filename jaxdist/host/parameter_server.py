@@ -1,17 +1,16 @@
 """A parameter server for worker loops of your own."""
 
-from typing import Any
-
 import jax
 import optax
 
-from jaxdist import arguments
 from jaxdist.algorithms.synchronous import Synchronous
-from jaxdist.host import intake
-from jaxdist.host.server import Server
+from jaxdist.asynchronous import checks
+from jaxdist.asynchronous.roster import Metrics
+from jaxdist.asynchronous.server import Push, Server
+from jaxdist.base import arguments, devices
+from jaxdist.base.trees import Tree
 from jaxdist.staleness import StalenessPolicy
 from jaxdist.state import find_states
-from jaxdist.trees import Tree
 
 _NO_POLICY = StalenessPolicy()
 
@@ -43,7 +42,7 @@ class ParameterServer:
         policy: StalenessPolicy = _NO_POLICY,
     ) -> None:
         optimizer = arguments.transformation("optimizer", optimizer)
-        if found := find_states(jax.eval_shape(optimizer.init, intake.shapes_of(params))):
+        if found := find_states(jax.eval_shape(optimizer.init, devices.shapes_of(params))):
             raise ValueError(
                 f"ParameterServer takes a plain optax optimizer, but got {found[0].method}. Pass "
                 "its inner optimizer, or use fit(protocol='parameter_server')."
@@ -58,10 +57,10 @@ class ParameterServer:
         They never change afterwards; do not donate them. With `max_lead`, this is where a worker
         that is too far ahead waits.
         """
-        intake.check_worker_id(worker_id, self._server.workers)
+        checks.check_worker_id(worker_id, self._server.workers)
         self._server.wait(worker_id, for_quorum=False)
         params, version = self._server.pull(worker_id)
-        return intake.to_device(params, intake.device_for(worker_id)), version
+        return devices.to_device(params, devices.device_for(worker_id)), version
 
     def push(self, worker_id: int, grads: Tree, version: int) -> bool:
         """Hands in gradients computed at `version`, and returns False if they were too stale.
@@ -72,21 +71,21 @@ class ParameterServer:
             ValueError: If `grads` is misshapen or not finite, `version` is yet to come, or the
                 worker has left. Nothing changes then.
         """
-        intake.check_worker_id(worker_id, self._server.workers)
+        checks.check_worker_id(worker_id, self._server.workers)
         version = arguments.whole_number("version", version, minimum=0)
         if worker_id not in self._server.live:
             raise ValueError(f"Worker {worker_id} has left, so it cannot push. Call leave last.")
-        return self._server.push(worker_id, 0, grads, version, None).accepted
+        return self._server.push(Push(worker_id, version + 1, version, grads)).accepted
 
     def leave(self, worker_id: int) -> None:
         """Stops others from waiting for this worker. Call it in a `finally` block."""
-        intake.check_worker_id(worker_id, self._server.workers)
+        checks.check_worker_id(worker_id, self._server.workers)
         self._server.leave(worker_id)
 
     def get_step(self) -> int:
         """The optimizer's steps so far, which is the parameters' version."""
         return self._server.version
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Metrics:
         """Counts of `pushes` and those `dropped`, the `staleness` histogram, waits and bytes."""
         return self._server.metrics()

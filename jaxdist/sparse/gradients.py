@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxdist.base.trees import Leaf, Tree
 from jaxdist.sparse.program import Patterns, Program, dense_use_error, find_tables
 from jaxdist.sparse.rows import RowSparse, after, at_rows
-from jaxdist.trees import Tree
 
 
 def sparse_value_and_grad(
-    fn: Callable[..., Any], *, tables: Patterns, has_aux: bool = False
-) -> Callable[..., tuple[Any, Tree]]:
+    fn: Callable[..., Tree], *, tables: Patterns, has_aux: bool = False
+) -> Callable[..., tuple[Tree, Tree]]:
     """`jax.value_and_grad`, with the gradients of embedding tables as `RowSparse`.
 
     Args:
@@ -38,7 +37,7 @@ def sparse_value_and_grad(
     """
 
     @functools.wraps(fn)
-    def value_and_grad(params: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+    def value_and_grad(params: Tree, *args: Tree, **kwargs: Tree) -> tuple[Tree, Tree]:
         names, leaves = find_tables(params, tables), jax.tree.leaves(params)
         program = Program(lambda params: fn(params, *args, **kwargs), params, names)
 
@@ -55,15 +54,15 @@ def sparse_value_and_grad(
 
 def row_gradients(
     program: Program,
-    inputs: list[Any],
+    inputs: list[Leaf],
     indices: dict[int, jax.Array],
     *,
-    tables: list[Any] | None = None,
+    tables: list[Leaf] | None = None,
     has_aux: bool = False,
-) -> tuple[Any, list[Any]]:
+) -> tuple[Tree, list[Leaf]]:
     """Differentiates `program` on its rows. Given the `tables`, it may also read them whole."""
 
-    def on_rows(inputs: list[Any]) -> Any:
+    def on_rows(inputs: list[Leaf]) -> Tree:
         def whole(place: int, user: str) -> jax.Array:
             if tables is None:
                 return program.refuse_whole(place, user)
@@ -81,7 +80,7 @@ def row_gradients(
 def _without_gradient(name: str, user: str, table: jax.Array, rows: jax.Array) -> jax.Array:
     """`table`, which raises if a gradient reaches it. `rows` makes autodiff look."""
 
-    def backward(_: None, cotangent: Any) -> tuple[None, None]:
+    def backward(_: None, cotangent: Leaf) -> tuple[None, None]:
         if not isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
             raise dense_use_error(name, user)
         return None, None

@@ -1,27 +1,27 @@
 """Running an optimizer on the touched rows alone."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist import arguments, trees
+from jaxdist.base import arguments, trees
+from jaxdist.base.trees import Leaf, Tree
 from jaxdist.sparse import rowwise
 from jaxdist.sparse.rows import RowSparse, after, at_rows, is_deferred
 from jaxdist.state import find_states
-from jaxdist.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lazy:
     inner: optax.GradientTransformationExtraArgs
-    _plans: dict[Any, rowwise.Plan] = dataclasses.field(default_factory=dict)
+    _plans: dict[Hashable, rowwise.Plan] = dataclasses.field(default_factory=dict)
 
     def update(
-        self, updates: Tree, state: Tree, params: Tree | None = None, **extra: Any
+        self, updates: Tree, state: Tree, params: Tree | None = None, **extra: Tree
     ) -> tuple[Tree, Tree]:
         leaves, structure = jax.tree.flatten(updates, is_leaf=is_deferred)
         if not any(map(is_deferred, leaves)):
@@ -32,12 +32,12 @@ class Lazy:
         merged = {i: plan.compact(leaf) for i, leaf in enumerate(leaves) if is_deferred(leaf)}
         grads = [merged[i][1] if i in merged else leaf for i, leaf in enumerate(leaves)]
 
-        def rows_of(leaf: Any, place: int) -> jax.Array:
+        def rows_of(leaf: Leaf, place: int) -> jax.Array:
             if isinstance(leaf, RowSparse):  # a server's worker holds only the rows that it pulled
                 return leaf.flat()[1]
             return at_rows(jnp.asarray(leaf), merged[place][0]).get()
 
-        def touched(tree: Tree, places: Any) -> Tree:
+        def touched(tree: Tree, places: Iterable[int | None]) -> Tree:
             whole, structure = jax.tree.flatten(tree, is_leaf=is_deferred)
             pairs = zip(whole, places, strict=False)
             return jax.tree.unflatten(
@@ -64,7 +64,7 @@ class Lazy:
             jax.tree.structure(state), new
         )
 
-    def plan(self, grads: Tree, state: Tree, params: Tree, extra: dict[str, Any]) -> rowwise.Plan:
+    def plan(self, grads: Tree, state: Tree, params: Tree, extra: dict[str, Tree]) -> rowwise.Plan:
         if found := find_states(state):
             raise ValueError(
                 f"lazy was given {found[0].method}, which must see whole tables. Put lazy inside: "
@@ -82,7 +82,7 @@ class Lazy:
                 )
         return self._plans[key]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Tree]:
         return {"inner": self.inner, "_plans": {}}
 
 

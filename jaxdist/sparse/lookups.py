@@ -1,12 +1,14 @@
 """Reading a gather or a slice of a table as: fetch these rows, then finish on the rows alone."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
+
+from jaxdist.base.trees import Leaf
 
 _Mode = lax.GatherScatterMode
 
@@ -18,10 +20,10 @@ class Lookup(NamedTuple):
     finish: Callable[[jax.Array], jax.Array]
 
 
-def as_lookup(eqn: JaxprEqn, operands: Sequence[Any]) -> Lookup | None:
+def as_lookup(eqn: JaxprEqn, operands: Sequence[Leaf]) -> Lookup | None:
     """Reads an equation whose first input is a table; None if it needs the table whole."""
     reader = _READERS.get(eqn.primitive.name)
-    table: Any = eqn.invars[0].aval
+    table: Leaf = eqn.invars[0].aval
     return reader(eqn, table.shape, *operands) if reader else None
 
 
@@ -34,7 +36,7 @@ def _gather(eqn: JaxprEqn, shape: tuple[int, ...], starts: jax.Array) -> Lookup 
     indices = jnp.minimum(starts[..., column], length).reshape(-1).astype(jnp.int32)
     if mode == _Mode.CLIP:
         indices = jnp.clip(indices, 0, length - 1)
-    out: Any = eqn.outvars[0].aval
+    out: Leaf = eqn.outvars[0].aval
     rows_come_last = dims.offset_dims == tuple(range(starts.ndim - 1, out.ndim))
     fills = mode == _Mode.FILL_OR_DROP
 
@@ -51,7 +53,7 @@ def _gather(eqn: JaxprEqn, shape: tuple[int, ...], starts: jax.Array) -> Lookup 
     return Lookup(indices, finish)
 
 
-def _dynamic_slice(eqn: JaxprEqn, shape: tuple[int, ...], *starts: Any) -> Lookup | None:
+def _dynamic_slice(eqn: JaxprEqn, shape: tuple[int, ...], *starts: Leaf) -> Lookup | None:
     sizes = eqn.params["slice_sizes"]
     if sizes[0] == shape[0] > 1:
         return None
@@ -63,7 +65,7 @@ def _dynamic_slice(eqn: JaxprEqn, shape: tuple[int, ...], *starts: Any) -> Looku
     )
 
 
-def _slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> Lookup | None:
+def _slice(eqn: JaxprEqn, shape: tuple[int, ...], *_: Leaf) -> Lookup | None:
     strides = eqn.params["strides"] or (1,) * len(shape)
     spans = list(map(slice, eqn.params["start_indices"], eqn.params["limit_indices"], strides))
     taken = range(shape[0])[spans[0]]
@@ -73,7 +75,7 @@ def _slice(eqn: JaxprEqn, shape: tuple[int, ...]) -> Lookup | None:
     return Lookup(indices, lambda rows: rows[(slice(None), *spans[1:])])
 
 
-_READERS: dict[str, Any] = {
+_READERS: dict[str, Callable[..., Lookup | None]] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,

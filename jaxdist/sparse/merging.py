@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist import trees
-from jaxdist.collectives import Group
+from jaxdist.base import trees
+from jaxdist.base.collectives import Group
+from jaxdist.base.trees import Tree
 from jaxdist.sparse.rows import RowSparse, at_rows, is_deferred
-from jaxdist.trees import Tree
 
 _GOLDEN = 0x9E3779B1  # 2³² / φ, for multiplicative hashing
 

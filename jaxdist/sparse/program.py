@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxdist import trees
+from jaxdist.base import trees
+from jaxdist.base.trees import Tree
 from jaxdist.sparse.lookups import Lookup, as_lookup
-from jaxdist.trees import Tree
 
+Value: TypeAlias = Any  # of a variable: an array, a `_Table`, or `_UNKNOWN`
 Patterns: TypeAlias = str | Sequence[str]
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call"}
@@ -31,11 +32,18 @@ def find_tables(params: Tree, patterns: Patterns) -> dict[int, str]:
     given = [patterns] if isinstance(patterns, str) else patterns
     if not (isinstance(given, Sequence) and given and all(isinstance(p, str) for p in given)):
         raise TypeError(f"tables must be a path or glob, or a list of them, but got {patterns!r}.")
-    leaves = jax.tree.leaves_with_path(params)
-    paths = {i: "/".join(trees.plain_path(p)) for i, (p, x) in enumerate(leaves) if np.ndim(x)}
+    rows = [i for i, leaf in enumerate(jax.tree.leaves(params)) if np.ndim(leaf)]
+    paths, shorter = (
+        {i: "/".join(spelled[i]) for i in rows}
+        for spelled in (trees.paths(params), trees.paths_without_value(params))
+    )
     found: dict[int, str] = {}
     for pattern in given:
-        hits = {i: p for i, p in paths.items() if p == pattern or fnmatch.fnmatchcase(p, pattern)}
+        hits = {
+            i: paths[i]
+            for i in rows  # a field called `value` may be left out
+            if any(p == pattern or fnmatch.fnmatchcase(p, pattern) for p in (paths[i], shorter[i]))
+        }
         if not hits:
             raise ValueError(
                 f"The pattern {pattern!r} in tables matches no parameter that has rows. Use one of "
@@ -70,7 +78,7 @@ class Program:
         self._traced, self._outputs = jax.make_jaxpr(fn, return_shape=True)(params)
 
     def indices(
-        self, leaves: Sequence[Any], read: Callable[[int, jax.Array], jax.Array], whole: Whole
+        self, leaves: Sequence[Value], read: Callable[[int, jax.Array], jax.Array], whole: Whole
     ) -> dict[int, jax.Array]:
         """The rows that each table's lookups take, end to end."""
         found = {place: [jnp.zeros(0, jnp.int32)] for place in self.tables}
@@ -82,7 +90,7 @@ class Program:
         self._run(leaves, _Interpreter(self.tables, fetch, whole, rehearsal=True))
         return {place: jnp.concatenate(parts) for place, parts in found.items()}
 
-    def __call__(self, leaves: Sequence[Any], whole: Whole) -> Tree:
+    def __call__(self, leaves: Sequence[Value], whole: Whole) -> Tree:
         """The function's result, given the rows of `indices` as the tables' leaves."""
         used = dict.fromkeys(self.tables, 0)
 
@@ -97,7 +105,7 @@ class Program:
         """A `Whole` for workers that have only rows."""
         raise dense_use_error(self.tables[place], user)
 
-    def _run(self, leaves: Sequence[Any], interpreter: "_Interpreter") -> list[Any]:
+    def _run(self, leaves: Sequence[Value], interpreter: "_Interpreter") -> list[Value]:
         inputs = [_Table(i) if i in self.tables else leaf for i, leaf in enumerate(leaves)]
         return interpreter.arrays(interpreter.run(self._traced, inputs), "the function's result")
 
@@ -109,12 +117,12 @@ class _Interpreter:
     whole: Whole
     rehearsal: bool
 
-    def run(self, program: Jaxpr | ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, program: Jaxpr | ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
         jaxpr: Any = getattr(program, "jaxpr", program)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         values.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
 
-        def read(variables: Sequence[Any]) -> list[Any]:
+        def read(variables: Sequence[Any]) -> list[Value]:
             return [v.val if isinstance(v, Literal) else values[v] for v in variables]
 
         for eqn in jaxpr.eqns:
@@ -122,12 +130,12 @@ class _Interpreter:
                 values.update(zip(eqn.outvars, self._apply(eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
-    def arrays(self, values: Sequence[Any], user: str) -> list[Any]:
+    def arrays(self, values: Sequence[Value], user: str) -> list[Value]:
         return [
             x.convert(self.whole(x.place, user)) if isinstance(x, _Table) else x for x in values
         ]
 
-    def _apply(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         name, params = eqn.primitive.name, eqn.params
         tables = [x for x in inputs if isinstance(x, _Table)]
         unknown = any(x is _UNKNOWN for x in inputs)
@@ -155,8 +163,8 @@ class _Interpreter:
         )
         return result if eqn.primitive.multiple_results else [result]
 
-    def _rematerialised(self, eqn: JaxprEqn, body: Jaxpr, inputs: list[Any]) -> list[Any]:
-        def block() -> list[Any]:
+    def _rematerialised(self, eqn: JaxprEqn, body: Jaxpr, inputs: list[Value]) -> list[Value]:
+        def block() -> list[Value]:
             return self.arrays(self.run(body, inputs), "a checkpointed function's result")
 
         prevent_cse = bool(np.any(eqn.params["prevent_cse"]))

@@ -3,24 +3,24 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist import arguments, trees
-from jaxdist.trees import Tree
+from jaxdist.base import arguments, trees
+from jaxdist.base.trees import Leaf, Tree
 
 
-def _not_random(*_: Any) -> Any:
+def _not_random(*_: object) -> NoReturn:
     raise TypeError("The indices of a RowSparse are not a random key.")
 
 
 # Indices are stored in an opaque dtype, for which JAX's public API has only keys. An optimizer, a
 # norm or a psum that maps over the leaves then raises, instead of doing arithmetic on them.
-_OPAQUE: Any = jax.extend.random.define_prng_impl(
+_OPAQUE: Tree = jax.extend.random.define_prng_impl(
     key_shape=(1,),
     seed=_not_random,
     split=_not_random,
@@ -31,7 +31,7 @@ _OPAQUE: Any = jax.extend.random.define_prng_impl(
 )
 
 
-def _seal(indices: Any) -> jax.Array:
+def _seal(indices: Leaf) -> jax.Array:
     return jax.random.wrap_key_data(
         jnp.asarray(indices).astype(jnp.uint32)[..., None], impl=_OPAQUE
     )
@@ -43,7 +43,7 @@ class Deferred:
     __array_ufunc__ = None  # so that NumPy, too, leaves `array + self` to __radd__
     shape: tuple[int, ...]
 
-    def __radd__(self, table: Any) -> jax.Array:
+    def __radd__(self, table: Leaf) -> jax.Array:
         raise NotImplementedError
 
 
@@ -65,7 +65,7 @@ class RowSparse(Deferred):
         [1.0, 1.0, 4.0, 1.0]
     """
 
-    def __init__(self, indices: Any, rows: Any, num_rows: int) -> None:
+    def __init__(self, indices: Leaf, rows: Leaf, num_rows: int) -> None:
         self.num_rows = arguments.whole_number("num_rows", num_rows, minimum=0)
         if num_rows >= 2**31:
             raise ValueError(f"num_rows={num_rows:,} is beyond 32-bit indices. Split the table.")
@@ -91,7 +91,7 @@ class RowSparse(Deferred):
         return (self.num_rows, *self.rows.shape[self._sealed.ndim :])
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.rows.dtype
 
     def flat(self) -> tuple[jax.Array, jax.Array]:
@@ -105,7 +105,7 @@ class RowSparse(Deferred):
         """The whole table."""
         return (trees.widen(jnp.zeros_like(self.rows, shape=self.shape)) + self).astype(self.dtype)
 
-    def __radd__(self, table: Any) -> jax.Array:
+    def __radd__(self, table: Leaf) -> jax.Array:
         if np.shape(table) != self.shape:
             raise ValueError(
                 f"Cannot add a RowSparse of shape {self.shape} to a table of {np.shape(table)}."
@@ -116,17 +116,17 @@ class RowSparse(Deferred):
     def __repr__(self) -> str:
         return f"RowSparse(rows={self.rows!r}, num_rows={self.num_rows})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, int]:
+    def tree_flatten_with_keys(self) -> tuple[Tree, int]:
         key = jax.tree_util.GetAttrKey
         return ((key("indices"), self._sealed), (key("rows"), self.rows)), self.num_rows
 
     @classmethod
-    def tree_unflatten(cls, num_rows: int, children: Any) -> "RowSparse":
+    def tree_unflatten(cls, num_rows: int, children: Tree) -> "RowSparse":
         self = object.__new__(cls)
         self.num_rows, (self._sealed, self.rows) = num_rows, children
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Tree, ...]:
         return RowSparse, (np.asarray(self.indices), np.asarray(self.rows), self.num_rows)
 
 
@@ -145,14 +145,14 @@ class Replacement(Deferred):
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.table.shape
 
-    def __radd__(self, table: Any) -> jax.Array:
+    def __radd__(self, table: Leaf) -> jax.Array:
         return self.table
 
-    def tree_flatten(self) -> tuple[Any, None]:
+    def tree_flatten(self) -> tuple[Tree, None]:
         return (self.table, self._seal), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "Replacement":
+    def tree_unflatten(cls, _: None, children: Tree) -> "Replacement":
         return cls(*children)
 
 
@@ -178,7 +178,7 @@ def after(indices: jax.Array, reads: Tree) -> jax.Array:
     return indices + sum(((x > 0) & (x < 0)).astype(indices.dtype) for x in firsts)
 
 
-def is_deferred(node: Any) -> bool:
+def is_deferred(node: object) -> bool:
     return isinstance(node, Deferred)
 
 
@@ -207,7 +207,7 @@ def refuse_codec(tree: Tree) -> None:
         )
 
 
-def map_deferred(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+def map_deferred(fn: Callable[..., Leaf], tree: Tree, *rest: Tree) -> Tree:
     """Maps over the leaves that are not arrays, and leaves the others alone."""
     return jax.tree.map(
         lambda x, *others: fn(x, *others) if is_deferred(x) else x, tree, *rest, is_leaf=is_deferred
@@ -215,7 +215,7 @@ def map_deferred(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 
 def densify(update: Tree, params: Tree) -> Tree:
-    def dense(leaf: Any, table: jax.Array) -> jax.Array:
+    def dense(leaf: Leaf, table: jax.Array) -> jax.Array:
         if isinstance(leaf, RowSparse):
             return leaf.to_dense()
         return trees.widen(leaf.table) - trees.widen(table)
@@ -226,7 +226,7 @@ def densify(update: Tree, params: Tree) -> Tree:
 def settle(update: Tree, params: Tree, like: Tree) -> Tree:
     """Applies `update` now to the tables, which are the leaves that are deferred in `like`."""
 
-    def applied(twin: Any, leaf: Any, table: jax.Array) -> Any:
+    def applied(twin: Leaf, leaf: Leaf, table: jax.Array) -> Leaf:
         return Replacement((table + leaf).astype(table.dtype)) if is_deferred(twin) else leaf
 
     return jax.tree.map(applied, like, update, params, is_leaf=is_deferred)
@@ -235,7 +235,7 @@ def settle(update: Tree, params: Tree, like: Tree) -> Tree:
 def unsettle(settled: Tree, update: Tree, params: Tree) -> tuple[Tree, Tree]:
     """`params` and a dense `update`, without a read of the tables that `settle` overwrote."""
 
-    def before(leaf: Any, step: jax.Array, table: jax.Array) -> jax.Array:
+    def before(leaf: Leaf, step: jax.Array, table: jax.Array) -> jax.Array:
         return trees.widen(leaf.table) - step if is_deferred(leaf) else table
 
     dense = densify(update, params)
@@ -245,7 +245,7 @@ def unsettle(settled: Tree, update: Tree, params: Tree) -> tuple[Tree, Tree]:
 def no_change(shapes: Tree, params: Tree) -> Tree:
     """An update that has these shapes and does nothing."""
 
-    def nothing(leaf: Any, table: jax.Array) -> Any:
+    def nothing(leaf: Leaf, table: jax.Array) -> Leaf:
         if isinstance(leaf, RowSparse):
             rows = jnp.zeros(leaf.rows.shape, leaf.dtype)
             return RowSparse(jnp.full(leaf._sealed.shape, -1), rows, leaf.num_rows)
@@ -263,7 +263,7 @@ def with_equal_rows(*branches: Callable[[], Tree]) -> list[Callable[[], Tree]]:
     """Pads the `RowSparse` results of each branch to the longest that any of them returns."""
     shapes = [jax.eval_shape(branch) for branch in branches]
 
-    def pad(leaf: Any, *twins: Any) -> Any:
+    def pad(leaf: Leaf, *twins: Leaf) -> Leaf:
         if not isinstance(leaf, RowSparse):
             return leaf
         missing = max(math.prod(twin._sealed.shape) for twin in twins) - leaf.indices.size

@@ -8,17 +8,17 @@ import enum
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from jaxdist import trees
+from jaxdist.base import trees
+from jaxdist.base.trees import Leaf, Tree
 from jaxdist.sparse.merging import merge_duplicates
 from jaxdist.sparse.rows import RowSparse, is_deferred
-from jaxdist.trees import Tree
 
 
 class _Untouched(enum.IntEnum):
@@ -62,19 +62,22 @@ class Plan(NamedTuple):
         return grad.flat() if self.linear and grad.dtype.itemsize >= 4 else merge_duplicates(grad)
 
 
-def owners(inner: optax.GradientTransformation, params: Tree) -> list[int | None]:
-    """For each leaf of `inner`'s state, the place of the parameter whose first axis it follows."""
-    leaves = jax.tree.leaves(params)
-    lengths = dict(zip((i for i, x in enumerate(leaves) if x.ndim), _markers(leaves), strict=False))
-    marked, real = (
-        jax.eval_shape(inner.init, tree) for tree in (_resized(params, lengths), params)
-    )
-    places = [_layout(leaf.shape, lengths)[0] for leaf in jax.tree.leaves(marked)]
-    pairs = zip(places, jax.tree.leaves(real), strict=True)
-    return [None if i is None or x.shape[:1] != leaves[i].shape[:1] else i for i, x in pairs]
+def owners(inner: optax.GradientTransformation, params: Tree) -> dict[int, int]:
+    """By place, the leaves of `inner`'s state that follow a parameter's rows, or a 0-d one."""
+    leaves, state = jax.tree.leaves(params), trees.by_path(jax.eval_shape(inner.init, params))
+    found = {}
+    for scalars in {x.ndim == 0 for x in leaves}:  # apart, since scalars must be given an axis
+        places = (i for i, x in enumerate(leaves) if (x.ndim == 0) == scalars)
+        lengths = dict(zip(places, _markers(leaves), strict=False))
+        marked = trees.by_path(jax.eval_shape(inner.init, _resized(params, lengths)))
+        for i, (path, leaf) in enumerate(state.items()):
+            owner, _ = _layout(np.shape(marked.get(path, 0)), lengths)
+            if owner is not None and leaf.shape[:1] == leaves[owner].shape[:1]:
+                found[i] = owner
+    return dict(sorted(found.items()))
 
 
-def _markers(leaves: list[Any]) -> Iterator[int]:
+def _markers(leaves: list[Leaf]) -> Iterator[int]:
     """Prime lengths that no axis shares. Given to a table, one marks its rows in any shape."""
     axes = math.prod({length for leaf in leaves for length in np.shape(leaf) if length})
     return (n for n in itertools.count(10_007) if axes % n and all(n % d for d in range(2, 999)))
@@ -98,7 +101,7 @@ def _layout(shape: tuple[int, ...], lengths: dict[int, int]) -> tuple[int | None
 
 
 def plan(
-    inner: optax.GradientTransformationExtraArgs, grads: Tree, params: Tree, extra: dict[str, Any]
+    inner: optax.GradientTransformationExtraArgs, grads: Tree, params: Tree, extra: dict[str, Leaf]
 ) -> Plan:
     """Raises ValueError if `inner` cannot step by rows on the tables in `grads`."""
     leaves = jax.tree.leaves(grads, is_leaf=is_deferred)
@@ -125,7 +128,12 @@ def plan(
 
 class _Trace:
     def __init__(
-        self, inner: Any, grads: Tree, params: Tree, extra: dict[str, Any], lengths: dict[int, int]
+        self,
+        inner: optax.GradientTransformationExtraArgs,
+        grads: Tree,
+        params: Tree,
+        extra: dict[str, Leaf],
+        lengths: dict[int, int],
     ) -> None:
         self._lengths, self.linear = lengths, True
         self.constants: list[str] = []
@@ -147,14 +155,14 @@ class _Trace:
         ]
         self._follow(traced.jaxpr, kinds)
 
-    def _has_rows(self, variable: Any, times: int = 1) -> bool:
+    def _has_rows(self, variable: Var | Literal, times: int = 1) -> bool:
         size = math.prod(getattr(variable.aval, "shape", ()))
         return size > 0 and any(size % length**times == 0 for length in self._lengths.values())
 
-    def _follow(self, jaxpr: Any, inputs: Sequence[_Untouched]) -> list[_Untouched]:
+    def _follow(self, jaxpr: Jaxpr, inputs: Sequence[_Untouched]) -> list[_Untouched]:
         kinds = dict(zip(jaxpr.invars, inputs, strict=True))
 
-        def kind(variable: Any) -> _Untouched:
+        def kind(variable: Var | Literal) -> _Untouched:
             if not isinstance(variable, Literal):
                 return kinds.get(variable, _Untouched.SAME)
             self.constants.append(repr(np.asarray(variable.val).tolist()))

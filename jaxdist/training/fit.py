@@ -1,25 +1,24 @@
 """One call that trains a model across workers."""
 
-import contextlib
 import os
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import optax
 
-from jaxdist import arguments, trees
-from jaxdist.data import batch_source
-from jaxdist.host.plan import Plan
+from jaxdist.asynchronous.plan import Plan
+from jaxdist.base import arguments, trees
+from jaxdist.base.trees import Tree
+from jaxdist.data import BatchSource, batch_source
 from jaxdist.job import Job
 from jaxdist.sparse.program import Patterns, find_tables
 from jaxdist.staleness import StalenessPolicy
-from jaxdist.training import in_lockstep, on_ray, on_threads, optimizers
-from jaxdist.training.apart import Progress
+from jaxdist.training import in_lockstep, on_ray, on_threads, optimizers, resuming
+from jaxdist.training.progress import Progress
 from jaxdist.training.protocol import CommunicationProtocol
 from jaxdist.training.report import Reporter, Result, StepRecord
 from jaxdist.training.saving import Checkpoints, check_model
-from jaxdist.trees import Tree
 from jaxdist.workers import Workers, spread
 
 
@@ -27,7 +26,7 @@ def fit(
     loss_fn: Callable[..., jax.Array],
     params: Tree,
     optimizer: optax.GradientTransformation,
-    data: Any,
+    data: Tree | BatchSource,
     *,
     steps: int,
     workers: int | Workers | None = None,
@@ -37,7 +36,7 @@ def fit(
     key: jax.Array | None = None,
     tables: Patterns | None = None,
     policy: StalenessPolicy | None = None,
-    callback: Callable[[StepRecord], Any] | None = None,
+    callback: Callable[[StepRecord], object] | None = None,
     progress: bool | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -107,31 +106,40 @@ def fit(
         find_tables(params, tables)
         optimizer = optimizers.by_rows(optimizer, params)
     workers = workers if isinstance(workers, Workers) else spread(workers)
+    if not lockstep and workers.mesh.size > len(set(workers.devices)):
+        warnings.warn(
+            f"Under {protocol} a worker has one device, so the model is not sharded over the other "
+            f"axes of {workers}. Use protocol='synchronous' for a sharded model.",
+            stacklevel=2,
+        )
     batches = batch_source(data, workers.size, per_worker_batch_size, seed)
     tolerant = optimizers.skips_nonfinite(optimizer, params)
     job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant)
     plan = None if lockstep else Plan.of(job, workers.size, policy or StalenessPolicy())
 
-    with contextlib.ExitStack() as stack:
-        reporter, checkpoints = stack.enter_context(Reporter(steps, progress, callback)), None
+    with Reporter(steps, progress, callback) as reporter:
+        checkpoints = None
         if checkpoint_dir is not None:
-            checkpoints = Checkpoints(checkpoint_dir, checkpoint_every, lockstep)
-            stack.callback(checkpoints.close)
+            checkpoints = Checkpoints(checkpoint_dir, checkpoint_every, lockstep, reporter)
         if plan is None:
             result = in_lockstep.train(job, workers, reporter, checkpoints)
-        elif engine == "ray":
-            result = on_ray.train(plan, worker_resources, Progress(plan, reporter, checkpoints))
         else:
-            owned = protocol is CommunicationProtocol.PARAMETER_SERVER
-            result = on_threads.train(
-                plan, owned, workers.devices, Progress(plan, reporter, checkpoints)
-            )
+            run = Progress(plan, reporter, checkpoints)
+            lock_free = plan.rule.lock_free() if protocol == "asynchronous" else None
+            if engine == "ray":
+                result = on_ray.train(worker_resources, run)
+            elif lock_free:
+                result = on_threads.train(*resuming.lock_free(run.plan, lock_free, run), run)
+            else:
+                result = on_threads.train(
+                    *resuming.with_server(run.plan, workers.devices, run), run
+                )
     check_model(result.params)
     return result
 
 
 def _check_engine(
-    protocol: CommunicationProtocol, engine: str, policy: Any, resources: Any
+    protocol: CommunicationProtocol, engine: str, policy: object, resources: object
 ) -> None:
     arguments.one_of("engine", engine, ("threads", "ray"))
     if engine == "ray" and protocol is not CommunicationProtocol.PARAMETER_SERVER:

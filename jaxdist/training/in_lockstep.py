@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist import processes, trees
+from jaxdist.base import processes, trees
+from jaxdist.base.collectives import DEFAULT_AXIS, Group
+from jaxdist.base.trees import Tree
 from jaxdist.checkpoint import resize
-from jaxdist.collectives import DEFAULT_AXIS, Group
+from jaxdist.checkpoint.stored import Stored
 from jaxdist.inspection import eval_params, metrics
 from jaxdist.job import Job, check_loss
 from jaxdist.state import find_states
 from jaxdist.training.report import Reporter, Result
-from jaxdist.training.saving import Checkpoints, check_model, load_history, stacked_like
-from jaxdist.trees import Tree
+from jaxdist.training.saving import Checkpoints, check_model, stacked_like
 from jaxdist.workers import Workers
 
 _END = object()
@@ -29,7 +30,8 @@ def train(
     job: Job, workers: Workers, reporter: Reporter, checkpoints: Checkpoints | None
 ) -> Result:
     step_fn = workers.map(functools.partial(_step, job, workers))
-    start, state = _first_state(job, workers, reporter, checkpoints)
+    stored, start, batches = _starting_point(job, workers, checkpoints)
+    state = (*_first_state(job, workers, stored), workers.replicate(start))
     is_last = {flag: workers.place(np.full(len(workers.local), flag)) for flag in (False, True)}
     own_losses = array.array("d")
 
@@ -55,14 +57,12 @@ def train(
         assert checkpoints is not None
         collect()
         check_model(state[0])
-        checkpoints.write(
-            step, {"state": state[:2]}, {"step": step, "workers": workers.size}, reporter.history()
-        )
+        facts = {"step": step, "workers": workers.size}
+        checkpoints.write([step] * workers.size, {"state": state[:2]}, facts)
 
     # Reading a loss one step late keeps the devices busy, but a callback must see its own step.
     lag = int(reporter.callback is None)
     unread: list[tuple[int, jax.Array]] = []
-    batches = itertools.chain(_stacked_batches(job, workers, start), [_END])
     for step, (batch, following) in enumerate(itertools.pairwise(batches), start + 1):
         last, unflushed = following is _END, None
         if checkpoints and last:
@@ -84,19 +84,30 @@ def train(
     return reporter.result(eval_params(opt_state, params), opt_state, metrics(opt_state))
 
 
-def _first_state(
-    job: Job, workers: Workers, reporter: Reporter, checkpoints: Checkpoints | None
-) -> tuple[int, Tree]:
+def _starting_point(
+    job: Job, workers: Workers, checkpoints: Checkpoints | None
+) -> tuple[Stored | None, int, Iterator[Tree]]:
+    """The latest checkpoint that a batch follows, since a run must end in a step to be closed."""
+    usable = checkpoints.usable(job.steps, below=job.steps) if checkpoints else iter(())
+    for stored in itertools.chain([next(usable, None)], usable):
+        start = stored.facts["step"] if stored else 0
+        resumed = checkpoints.resume(job, stored, [start] * workers.size) if checkpoints else job
+        batches = _stacked_batches(resumed, workers, start)
+        if (first := next(batches, _END)) is not _END:
+            return stored, start, itertools.chain([first], batches, [_END])
+    raise ValueError(
+        f"A worker ran out of data after {start} of {job.steps} steps. "
+        "data(worker_id, start_step) must yield more."
+    )
+
+
+def _first_state(job: Job, workers: Workers, stored: Stored | None) -> Tree:
     fresh = (job.params, job.optimizer.init(job.params))
-    if not (checkpoints and (stored := checkpoints.latest(job.steps, below=job.steps))):
-        return 0, workers.replicate((*fresh, 0))
-    if stored.facts["workers"] == workers.size:
-        state = stored.read("state", workers.replicate(fresh))
-    else:
+    if stored and stored.facts["workers"] != workers.size:
         params, opt_state = stored.read("state", stacked_like(fresh, stored.facts["workers"]))
-        state = resize(params, opt_state, workers)
-    load_history(stored, reporter)
-    return stored.facts["step"], (*state, workers.replicate(stored.facts["step"]))
+        return resize(params, opt_state, workers)
+    state = workers.replicate(fresh)
+    return stored.read("state", state) if stored else state
 
 
 def _step(
@@ -127,11 +138,12 @@ def _stacked_batches(job: Job, workers: Workers, start: int) -> Iterator[Tree]:
                 batches.append(next(stream))
             except StopIteration:
                 message = f"Worker {worker} ran out of data after {step} of {job.steps} steps."
-                if step == start or len(streams) < workers.size:  # other processes would not know
+                if len(streams) < workers.size:  # other processes would not know
                     raise ValueError(
                         f"{message} data(worker_id, start_step) must yield more."
                     ) from None
-                warnings.warn(f"{message} In lockstep that ends the run for all.", stacklevel=4)
+                if step > start:
+                    warnings.warn(f"{message} In lockstep that ends the run for all.", stacklevel=4)
                 return
             except Exception as error:
                 error.add_note(f"Raised on worker {worker}, at its step {step + 1}.")

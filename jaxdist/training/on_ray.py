@@ -4,23 +4,24 @@ from collections.abc import Mapping
 
 import jax
 
-from jaxdist.cluster.crew import MAX_FAILURES, Crew, ServerLost
-from jaxdist.host.plan import Plan
-from jaxdist.host.worker_loop import merge_figures
-from jaxdist.training.apart import Progress
+from jaxdist.asynchronous.worker import merge_figures
+from jaxdist.base.trees import Tree
+from jaxdist.cluster.actors import to_host
+from jaxdist.cluster.supervisor import MAX_FAILURES, ServerLost, Supervisor
+from jaxdist.training import resuming
+from jaxdist.training.progress import Progress
 from jaxdist.training.report import Result
-from jaxdist.trees import Tree
 
 _POLL_SECONDS = 0.1
 
 
-def train(plan: Plan, resources: Mapping[str, float] | None, progress: Progress) -> Result:
+def train(resources: Mapping[str, float] | None, progress: Progress) -> Result:
     faults, failures = {"server_restarts": 0, "lost_steps": 0}, 0
-    with Crew(plan, resources) as crew:
+    with Supervisor(progress.plan, resources) as actors:
         while True:
             started_at = sum(progress.done)
             try:
-                return _serve(crew, progress, faults)
+                return _serve(actors, progress, faults)
             except ServerLost as error:
                 reached = sum(progress.done)
                 if progress.checkpoints:
@@ -37,35 +38,35 @@ def train(plan: Plan, resources: Mapping[str, float] | None, progress: Progress)
                 faults["lost_steps"] += reached - sum(progress.done)
 
 
-def _serve(crew: Crew, progress: Progress, faults: dict[str, int]) -> Result:
+def _serve(actors: Supervisor, progress: Progress, faults: dict[str, int]) -> Result:
     """Runs one server from the latest checkpoint until the end, or until it dies."""
 
     def snapshot(final: bool) -> Tree:
-        reports, arrays, books = crew.call("snapshot", final)
+        reports, arrays, books = actors.call("snapshot", final)
         progress.add(reports)
         # The last checkpoint waits for the closing exchanges, since workers' state is not saved.
-        if progress.checkpoints and (final or sum(progress.done) < progress.budget):
-            progress.save({"hub": arrays}, books)
+        if progress.checkpoints and (final or sum(progress.done) < progress.total):
+            progress.save({"hub": arrays}, books, again=final)
         return arrays
 
     def model() -> Tree:
-        return jax.tree.map(jax.numpy.array, crew.call("model"))
+        return jax.tree.map(jax.numpy.array, actors.call("model"))
 
-    crew.new_server()
-    blank, stored = crew.call("blank"), progress.stored
-    saved = stored and (stored.read("hub", blank), stored.facts["books"])
-    crew.call("start", progress.budget, progress.done, progress.backlog, saved)
+    actors.new_server()
+    stored = progress.stored
+    saved = stored and to_host(resuming.handed_in(progress.plan, stored))
+    actors.call("start", progress.total, progress.done, progress.backlog, saved)
     if progress.checkpoints and not stored:
         snapshot(final=False)
-    crew.run_workers()
-    while crew.is_running():
-        reports, starting = crew.call("poll", _POLL_SECONDS)
+    actors.run_workers()
+    while actors.is_running():
+        reports, starting = actors.call("poll", _POLL_SECONDS)
         progress.add(reports)
-        progress.announce(model, lambda: crew.call("metrics"))
+        progress.announce(model, lambda: actors.call("metrics"))
         if progress.checkpoint_is_due():
             snapshot(final=False)
-        crew.supervise(starting, progress.budget - sum(progress.done))
+        actors.supervise(starting, progress.total - sum(progress.done))
     arrays = jax.tree.map(jax.numpy.array, snapshot(final=True))
-    progress.announce(model, lambda: crew.call("metrics"))
-    figures = {**crew.call("metrics"), **merge_figures(crew.figures), **faults}
-    return progress.result(model(), arrays, {**figures, "worker_restarts": crew.restarts})
+    progress.announce(model, lambda: actors.call("metrics"))
+    figures = {**actors.call("metrics"), **merge_figures(actors.figures), **faults}
+    return progress.result(model(), arrays, {**figures, "worker_restarts": actors.restarts})

@@ -1,18 +1,16 @@
 """Seeing what kind of optimizer `fit` was given."""
 
-import copy
 import dataclasses
-from typing import Any
 
 import jax
 import optax
 
 from jaxdist.algorithms.synchronous import synchronous
-from jaxdist.algorithms.wrapper import Wrapper
-from jaxdist.lockstep import Lockstep, driver_of, from_rule
+from jaxdist.base.trees import Tree
+from jaxdist.lockstep.transformation import Lockstep, driver_of, from_rule
+from jaxdist.lockstep.wrapper import Wrapper
 from jaxdist.sparse.lazy import lazy
 from jaxdist.state import find_states
-from jaxdist.trees import Tree
 
 
 def distributed(
@@ -35,9 +33,8 @@ def by_rows(
     driver = driver_of(optimizer)
     if isinstance(driver, Wrapper):
         return dataclasses.replace(driver, tx=by_rows(driver.tx, params)).transformation()
-    if isinstance(driver, Lockstep) and hasattr(driver.rule, "inner"):
-        rule: Any = copy.copy(driver.rule)
-        rule.inner = by_rows(rule.inner, params)
+    if isinstance(driver, Lockstep):
+        rule = driver.rule.map_inner(lambda inner: by_rows(inner, params))
         return from_rule(rule, axis_name=driver.axes, codec=driver.codec)
     return optimizer if find_states(jax.eval_shape(optimizer.init, params)) else lazy(optimizer)
 

@@ -10,6 +10,11 @@ class CommunicationProtocol(enum.StrEnum):
         SYNCHRONOUS: In lockstep, by collectives. Runs are repeatable.
         ASYNCHRONOUS: Threads share the model, and none waits for another.
         PARAMETER_SERVER: One owner holds the model, and workers pull from it and push to it.
+
+    Examples:
+        >>> import jaxdist
+        >>> jaxdist.CommunicationProtocol("Parameter_Server")
+        <CommunicationProtocol.PARAMETER_SERVER: 'parameter_server'>
     """
 
     SYNCHRONOUS = "synchronous"

@@ -5,13 +5,13 @@ import dataclasses
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdist.trees import Tree
+from jaxdist.asynchronous.roster import Metrics
+from jaxdist.base.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -25,13 +25,20 @@ class Result:
         losses: The training loss of every step of every worker, in the order taken.
         loss_workers: The worker that each loss came from.
         metrics: What `jaxdist.metrics` reports, and what the protocol adds.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss = lambda w, x: ((w - x) ** 2).mean()
+        >>> result = jaxdist.fit(loss, 0.0, optax.sgd(0.25), np.full(8, 4.0), steps=2, workers=2)
+        >>> float(result.params), result.losses.tolist(), result.loss_workers.tolist()
+        (3.0, [16.0, 16.0, 4.0, 4.0], [0, 1, 0, 1])
     """
 
     params: Tree
     opt_state: Tree
     losses: np.ndarray
     loss_workers: np.ndarray
-    metrics: dict[str, Any]
+    metrics: Metrics
 
     def __repr__(self) -> str:
         return f"Result({len(self.losses)} losses, metrics={self.metrics})"
@@ -47,13 +54,21 @@ class StepRecord:
         seconds: Time since the run began.
         eval_params: Call it, within the callback, for the model to evaluate now.
         metrics: Call it, within the callback, for the optimizer's counters.
+
+    Examples:
+        >>> import jaxdist, numpy as np, optax
+        >>> loss = lambda w, x: ((w - x) ** 2).mean()
+        >>> show = lambda record: print(record.step, record.loss, record.eval_params())
+        >>> _ = jaxdist.fit(loss, 0.0, optax.sgd(0.25), np.full(8, 4.0), steps=2, callback=show)
+        1 16.0 2.0
+        2 4.0 3.0
     """
 
     step: int
     loss: float
     seconds: float
     eval_params: Callable[[], Tree] = dataclasses.field(repr=False)
-    metrics: Callable[[], dict[str, Any]] = dataclasses.field(repr=False)
+    metrics: Callable[[], Metrics] = dataclasses.field(repr=False)
 
 
 class Reporter:
@@ -63,7 +78,7 @@ class Reporter:
         self,
         steps: int,
         progress: bool | None,
-        callback: Callable[[StepRecord], Any] | None,
+        callback: Callable[[StepRecord], object] | None,
     ) -> None:
         from tqdm import auto, std  # on import it may warn about a notebook's widgets
 
@@ -101,7 +116,7 @@ class Reporter:
         step: int,
         loss: float,
         eval_params: Callable[[], Tree],
-        metrics: Callable[[], dict[str, Any]],
+        metrics: Callable[[], Metrics],
     ) -> None:
         if not self._bar.disable:
             self._bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
@@ -110,7 +125,7 @@ class Reporter:
             seconds = time.perf_counter() - self._start
             self.callback(StepRecord(step, loss, seconds, eval_params, metrics))
 
-    def result(self, params: Tree, opt_state: Tree, metrics: dict[str, Any]) -> Result:
+    def result(self, params: Tree, opt_state: Tree, metrics: Metrics) -> Result:
         return Result(
             params, opt_state, np.array(self.losses), np.array(self._loss_workers), metrics
         )

@@ -12,10 +12,8 @@ import tempfile
 import conftest  # noqa: F401 (the tests' devices and flags)
 import network
 from archives import SUFFIX, pack
-from stored_cases import CASES
+from stored_cases import CASES, current_format
 from stored_runs import FIXTURES
-
-from jaxdist.state import FORMAT_VERSION
 
 
 def write(case, archive):
@@ -33,7 +31,7 @@ def write(case, archive):
 if __name__ == "__main__":
     network.require_sandbox()
     for name, case in CASES.items():
-        archive = FIXTURES / f"v{FORMAT_VERSION}" / f"{name}{SUFFIX}"
+        archive = FIXTURES / f"v{current_format(name)}" / f"{name}{SUFFIX}"
         if not archive.exists():
             write(case, archive)
             print("Wrote", archive.relative_to(FIXTURES), flush=True)

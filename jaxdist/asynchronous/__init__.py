@@ -1,0 +1,1 @@
+"""The driver whose workers never wait for each other: one server, and those who push to it."""

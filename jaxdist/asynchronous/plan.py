@@ -1,0 +1,93 @@
+"""Taking an optimizer apart for the protocols that are not lockstep."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+
+from jaxdist.asynchronous import checks
+from jaxdist.asynchronous.replica import Compiled
+from jaxdist.asynchronous.server import Server
+from jaxdist.base.trees import Tree
+from jaxdist.codecs.base import Codec
+from jaxdist.job import Job
+from jaxdist.lockstep.transformation import Lockstep, driver_of
+from jaxdist.lockstep.wrapper import Wrapper
+from jaxdist.rule import Rule
+from jaxdist.staleness import DelayCompensation, StalenessPolicy
+from jaxdist.state import find_states
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """A job, with its optimizer as a rule and a codec behind `wrappers`, outermost first."""
+
+    job: Job
+    workers: int
+    policy: StalenessPolicy
+    rule: Rule
+    codec: Codec | None
+    wrappers: tuple[Wrapper, ...]
+
+    @classmethod
+    def of(cls, job: Job, workers: int, policy: StalenessPolicy) -> "Plan":
+        wrappers, driver = [], driver_of(job.optimizer)
+        while isinstance(driver, Wrapper):
+            wrappers.append(driver)
+            driver = driver_of(driver.tx)
+        states = find_states(jax.eval_shape(job.optimizer.init, job.params))
+        if not isinstance(driver, Lockstep) or len(states) > len(wrappers) + 1:
+            raise ValueError(
+                f"The optimizer has {states[-1].method} inside another transformation, which only "
+                "protocol='synchronous' can run. Make one jaxdist method outermost, with clipping "
+                "and the like in its inner optimizer."
+            )
+        codec = None if driver.codec is None else checks.host_codec(driver.codec)
+        plan = cls(job, workers, policy, driver.rule, codec, tuple(wrappers))
+        plan._check()
+        return plan
+
+    def _check(self) -> None:
+        rule, policy = self.rule, self.policy
+        rule.check(self.workers, lockstep=False)
+        if rule.warmup_steps:
+            raise ValueError(
+                f"warmup_steps={rule.warmup_steps} is lockstep training. Set it to 0, and warm up "
+                "first in a call to fit with protocol='synchronous'."
+            )
+        if rule.sync_every is not None and policy != StalenessPolicy(max_lead=policy.max_lead):
+            raise ValueError(
+                f"{rule.name} has its own way to merge late workers, and dropping or reweighting "
+                "their exchanges would break it. Of a policy it takes only max_lead."
+            )
+        if isinstance(policy.compensation, DelayCompensation) and (
+            self.job.tables is not None or not rule.sends_gradients
+        ):
+            raise ValueError(
+                "dc_asgd corrects dense gradients, so it needs a plain or synchronous optimizer "
+                "and no tables. Use a factor, such as staleness.inverse."
+            )
+
+    @property
+    def batches_a_step(self) -> int:
+        return math.prod(wrapper.every or 1 for wrapper in self.wrappers)
+
+    @property
+    def pulls_rows(self) -> bool:
+        return self.job.tables is not None and self.rule.sync_every is None
+
+    def server(self) -> Server:
+        look_up = self.job.look_up if self.pulls_rows else None
+        return Server(
+            self.rule, self.job.params, self.workers, self.policy, codec=self.codec, look_up=look_up
+        )
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        return Compiled(self.rule, self.codec, self.job.params, self.workers)
+
+    @functools.cached_property
+    def loss_and_grads(self) -> Callable[..., tuple[jax.Array, Tree]]:
+        return jax.jit(self.job.loss_and_rows if self.pulls_rows else self.job.loss_and_grads)

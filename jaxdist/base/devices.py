@@ -1,0 +1,38 @@
+"""Moving the values that threads hand in onto a device."""
+
+import jax
+import numpy as np
+
+from jaxdist.base import trees
+from jaxdist.base.trees import Leaf, Tree
+
+
+def device_for(worker: int) -> jax.Device:
+    devices = jax.local_devices()
+    return devices[worker % len(devices)]
+
+
+def to_device(tree: Tree, device: jax.Device) -> Tree:
+    """`tree` on `device`. NumPy arrays are copied, since JAX may alias what their owner reuses."""
+
+    def move(leaf: Leaf) -> jax.Array:
+        if isinstance(leaf, jax.Array) and leaf.committed and leaf.devices() == {device}:
+            return leaf
+        return jax.device_put(leaf.copy() if isinstance(leaf, np.ndarray) else leaf, device)
+
+    return jax.tree.map(move, tree)
+
+
+def copy_to(tree: Tree, device: jax.Device) -> Tree:
+    """A copy that may be donated."""
+    return _copy(to_device(tree, device))
+
+
+@jax.jit
+def _copy(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.copy(), trees.keep_dtypes(tree, tree))
+
+
+def shapes_of(params: Tree) -> Tree:
+    trees.check_parameters(params)
+    return jax.eval_shape(lambda params: trees.keep_dtypes(params, params), params)

@@ -1,0 +1,60 @@
+"""How a tree's leaves are named and typed in a checkpoint."""
+
+import re
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdist.base import trees
+from jaxdist.base.trees import Leaf, Tree
+from jaxdist.state import without_axes
+
+_FORMAT_1_TAG = re.compile(r"(tag/jaxdist:[^:/]*):[^/]*$")
+
+
+class Type(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return str(tuple(self))
+
+
+def by_name(tree: Tree, version: int) -> dict[str, Leaf]:
+    """The leaves, named as that format names them. State opens under any axis names."""
+    if version == 1:
+        names = [_FORMAT_1_TAG.sub(r"\1", trees.spell(p)) for p in trees.paths_without_value(tree)]
+    else:
+        names = [trees.spell(without_axes(path)) for path in trees.paths(tree)]
+    leaves = dict(zip(names, jax.tree.leaves(tree), strict=True))
+    if len(leaves) < len(names):
+        raise ValueError("Two leaves have the same path when joined by '/'. Rename one of them.")
+    for name, leaf in leaves.items():
+        is_array = hasattr(leaf, "dtype") or isinstance(leaf, int | float)
+        if not is_array or trees.dtype_of(leaf) == "O":
+            raise TypeError(
+                f"Leaf {name} is a {type(leaf).__name__}. Save only arrays and numbers."
+            )
+    return leaves
+
+
+def type_of(leaf: Leaf) -> Type:
+    return Type(tuple(np.shape(leaf)), str(trees.dtype_of(leaf)))
+
+
+def storable(leaf: Leaf) -> jax.Array | np.ndarray:
+    if trees.is_key(leaf):
+        leaf = jax.random.key_data(leaf)
+    # With several processes, Orbax takes process 0's NumPy arrays but refuses its JAX ones.
+    if isinstance(leaf, jax.Array) and (jax.process_count() == 1 or not leaf.is_fully_addressable):
+        return leaf
+    return np.asarray(leaf, trees.dtype_of(leaf))
+
+
+def restored(stored: Leaf | None, like: Leaf) -> Leaf:
+    """The inverse of `storable`. An empty array is not stored at all."""
+    if stored is None:
+        empty = np.zeros(np.shape(like), trees.dtype_of(like))
+        return jax.device_put(empty, like.sharding) if getattr(like, "sharding", None) else empty
+    return jax.random.wrap_key_data(stored, dtype=like.dtype) if trees.is_key(like) else stored

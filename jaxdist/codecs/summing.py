@@ -1,0 +1,92 @@
+"""Summing encoded trees over workers in lockstep, by whichever collectives move less."""
+
+import warnings
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdist.base.collectives import Group
+from jaxdist.base.trees import Tree
+from jaxdist.codecs import bits, feedback, wire
+from jaxdist.codecs.base import Codec
+from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
+from jaxdist.codecs.low_rank import PowerSGD
+
+AnyCodec: TypeAlias = Codec | PowerSGD
+
+_WORTH_A_WARNING = 256  # entries
+
+
+def check(codec: object) -> None:
+    if not (codec is None or isinstance(codec, Codec | PowerSGD)):
+        raise TypeError(
+            "codec must be None, one built by jaxdist.codecs, such as codecs.quantize(4), or an "
+            f"instance of a codecs.Codec subclass, but got {codec!r}."
+        )
+
+
+def init(codec: AnyCodec | None, like: Tree) -> Feedback | None:
+    if codec is None:
+        return None
+    return codec.init(like) if isinstance(codec, PowerSGD) else wire.init(codec, like)
+
+
+def total(
+    codec: AnyCodec, tree: Tree, state: Feedback, group: Group, key: jax.Array
+) -> tuple[Tree, Feedback]:
+    """Returns the sum of what the workers' messages stand for, the same on all of them."""
+    if isinstance(codec, PowerSGD):
+        return codec.total(tree, state, group)
+    sizes, p = [leaf.size for leaf in filled_leaves(state.residual)], group.size
+    gathered = p * wire.word_count(codec, state.residual)
+    if codec.block and p > 2 and sizes:
+        shard = _round_up(sum(_round_up(size, codec.block) for size in sizes), p * codec.block) // p
+        if 2 * p * wire.word_count(codec, jax.ShapeDtypeStruct((shard,), "f4")) < gathered:
+            return _by_shards(codec, codec.block, shard, tree, state, group, key)
+    if p > 1 and gathered > 2 * sum(sizes) >= 2 * _WORTH_A_WARNING:
+        warnings.warn(
+            f"With {p} workers, gathering the messages of {codec} moves "
+            f"{gathered / (2 * sum(sizes)):.2f}× as many bytes as no codec. Send a smaller share, "
+            "or use quantize or power_sgd, whose traffic does not grow with the workers.",
+            stacklevel=2,
+        )
+    words, state = wire.encode(codec, tree, state, key)
+    return wire.decode(codec, group.gather(words), state.residual), state
+
+
+def _by_shards(
+    codec: Codec, block: int, shard: int, tree: Tree, state: Feedback, group: Group, key: jax.Array
+) -> tuple[Tree, Feedback]:
+    """Worker i sums everyone's i-th shard in float32, and sends the mean back encoded again."""
+    pending, spoiled = feedback.put_in(state, tree)
+    padded = [bits.pad_to(x.reshape(-1), _round_up(x.size, block)) for x in pending]
+    starts = np.cumsum([0, *(x.size for x in padded)])
+    shards = bits.pad_to(jnp.concatenate(padded), group.size * shard).reshape(group.size, shard)
+    like, keys = jnp.zeros(shard, jnp.float32), jax.random.split(key, group.size + 1)
+
+    def encode(values: jax.Array, flag: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        message, _ = codec.encode(values.astype(jnp.float32), None, key)
+        return bits.to_words((flag, message)), codec.add_to(values, message, -1)
+
+    def leaves_of(stacked: jax.Array) -> list[jax.Array]:
+        flat = stacked.reshape(-1)
+        return [
+            flat[at : at + x.size].astype(x.dtype) for at, x in zip(starts, pending, strict=False)
+        ]
+
+    messages, unsent = jax.vmap(encode, (0, None, 0))(shards, spoiled, keys[1:])
+    mean = wire.decode(codec, group.all_to_all(messages), like) / group.size
+    sound = jnp.isfinite(mean)
+    reply, lost = encode(jnp.where(sound, mean, 0), ~sound.all(), keys[0])
+    unsent = unsent.at[group.index()].add(group.size * lost)  # the second rounding is fed back too
+
+    replies = group.gather(reply)
+    means = jax.vmap(lambda words: wire.add_decoded(codec, like, words))(replies)
+    summed = with_filled_leaves(state.residual, leaves_of(means * group.size))
+    return feedback.spoil(summed, replies[:, 0].any()), feedback.keep(state, leaves_of(unsent))
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

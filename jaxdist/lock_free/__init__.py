@@ -1,0 +1,1 @@
+"""The driver without an exchange: threads write straight into shared buffers."""

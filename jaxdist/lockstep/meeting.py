@@ -1,0 +1,50 @@
+"""One exchange in lockstep: a collective sum, after which every worker closes the round itself."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+
+from jaxdist import exchange
+from jaxdist.base.collectives import Group
+from jaxdist.base.trees import Tree
+from jaxdist.codecs import summing, wire
+from jaxdist.codecs.summing import AnyCodec
+from jaxdist.rule import Context, Rule
+from jaxdist.sparse.merging import sum_over
+from jaxdist.state import Traffic
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Method:
+    rule: Rule
+    axes: tuple[str, ...]
+    codec: AnyCodec | None
+
+
+class Part(NamedTuple):
+    """What an exchange changes of one fragment."""
+
+    update: Tree
+    center: Tree
+    shared: Tree
+    feedback: Tree
+    traffic: Traffic
+
+
+def meet(method: Method, part: Part, params: Tree, context: Context) -> tuple[Tree, Tree, Part]:
+    """Returns this worker's contribution, the center's change, and `part` with its new state."""
+    rule, group, feedback = method.rule, Group(method.axes), part.feedback
+    # The sum applies the codec, since low-rank factors and shards need collectives of their own.
+    message, _ = exchange.offer(rule, None, params, part.update, part.center, None, context)
+    _, contribution = exchange.absorb(rule, part.center, None, message, None, context)
+    if rule.meets:  # else XLA recomputes it from a copy of the old center
+        contribution = jax.lax.optimization_barrier(contribution)
+    if method.codec is None:
+        total = sum_over(group, contribution)
+    else:
+        key = wire.key_for(context.step, context.worker)
+        total, feedback = summing.total(method.codec, contribution, feedback, group, key)
+    change, shared = exchange.close(rule, part.center, part.shared, total, group.size, context)
+    traffic = part.traffic.after_exchange(group.sent, group.received)
+    return contribution, change, part._replace(shared=shared, feedback=feedback, traffic=traffic)

@@ -1,0 +1,137 @@
+"""A rule as an optax transformation: its state, its checks, and which kind of step it takes."""
+
+import jax.numpy as jnp
+import optax
+
+from jaxdist.base import arguments, collectives, trees
+from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
+from jaxdist.base.trees import Flag, Tree
+from jaxdist.codecs import summing
+from jaxdist.codecs.summing import AnyCodec
+from jaxdist.fragments import Fragments
+from jaxdist.lockstep import steps
+from jaxdist.lockstep.meeting import Method
+from jaxdist.rule import Context, Rule
+from jaxdist.sparse import rows
+from jaxdist.state import (
+    RuleState,
+    Traffic,
+    check_unstacked,
+    find_states,
+    fresh_state,
+    make_tag,
+    same_types,
+)
+
+
+def from_rule(
+    rule: Rule, *, axis_name: AxisName = DEFAULT_AXIS, codec: AnyCodec | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Makes an optax transformation of a `Rule`.
+
+    Its `update` takes one argument of its own, `flush`: a boolean, the same on every worker, that
+    makes the step end in an exchange even if none is due. Other extra arguments reach the rule.
+
+    Args:
+        rule: The algorithm.
+        axis_name: The mapped axis or axes that workers lie along, or None for one worker.
+        codec: The format of the rule's messages. A rule that overrides `meet` cannot have one.
+
+    Returns:
+        A transformation that carries `rule`, so that `fit` can run it under any protocol.
+
+    Examples:
+        >>> import jax, jaxdist, numpy as np
+        >>> class Descent(jaxdist.Rule):
+        ...     def commit(self, shared, center, total, count, context):
+        ...         return jax.tree.map(lambda g: -0.5 * g / count, total), shared
+        >>> tx, loss = jaxdist.from_rule(Descent()), lambda w, x: ((w - x) ** 2).mean()
+        >>> float(jaxdist.fit(loss, 0.0, tx, np.full(8, 3.0), steps=1, workers=2).params)
+        3.0
+    """
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be an instance of a jaxdist.Rule, but got {rule!r}.")
+    arguments.whole_number("warmup_steps", rule.warmup_steps, minimum=0)
+    arguments.whole_number("fragments", rule.fragments)
+    arguments.one_of("reduces", rule.reduces, ("mean", "sum"))
+    if rule.sync_every is not None:
+        arguments.whole_number("sync_every", rule.sync_every)
+    elif rule.warmup_steps or rule.fragments > 1:
+        raise ValueError(f"{rule.name} has a warm-up or fragments, so it must set sync_every.")
+    summing.check(codec)
+    if codec is not None and rule.meets:
+        raise ValueError(
+            f"{rule.name} overrides meet, so its messages are not amounts to add up, and error "
+            "feedback would corrupt them. Leave codec out."
+        )
+    driver = Lockstep(rule, collectives.axis_names(axis_name), codec)
+    return optax.GradientTransformationExtraArgs(driver.init, driver.update)
+
+
+def driver_of(tx: optax.GradientTransformation) -> object:
+    """The object behind one of jaxdist's transformations, or None."""
+    return getattr(tx.update, "__self__", None)
+
+
+def with_flush(extra: dict[str, Tree], flush: Flag, inner_state: Tree) -> dict[str, Tree]:
+    """Passes `flush` on to an inner optimizer only if it has jaxdist state to flush."""
+    return {**extra, "flush": flush} if flush is not False and find_states(inner_state) else extra
+
+
+class Lockstep(Method):
+    def init(self, params: Tree) -> RuleState:
+        trees.check_parameters(params)
+        center = None if self.rule.sync_every is None else trees.widen(params)
+        parts = Fragments(params, self.rule.fragments).split(params if center is None else center)
+        holds_back = self.codec is not None or center is not None
+        state = RuleState(
+            tag=make_tag(self.rule.name, self.axes, holds_back and self.rule.reduces == "sum"),
+            step=jnp.zeros((), jnp.int32),
+            local=self.rule.init_local(params),
+            center=center,
+            shared=tuple(self.rule.init_shared(part) for part in parts),
+            feedback=tuple(summing.init(self.codec, part) for part in parts),
+            traffic=Traffic.of(),
+        )
+        return fresh_state(state, params)
+
+    def update(
+        self,
+        updates: Tree,
+        state: RuleState,
+        params: Tree | None = None,
+        *,
+        flush: Flag = False,
+        **extra: Tree,
+    ) -> tuple[Tree, RuleState]:
+        grads, group = updates, Group(self.axes)
+        self._check(grads, state, params, group)
+        extra = with_flush(extra, flush, (state.local, state.shared))
+        commits = state.traffic.exchanges[0].astype(jnp.int32)
+        commits -= jnp.minimum(state.step, self.rule.warmup_steps)
+        context = Context(state.step + 1, group.index(), group.size, extra, commits)
+        if self.rule.sync_every is None:
+            update, new = steps.together(self, grads, state, params, context)
+        else:
+            update, new = steps.periodic(self, grads, state, params, context, flush)
+        update = trees.keep_dtypes(update, grads if params is None else params)
+        return update, same_types(new._replace(step=state.step + 1), state)
+
+    def _check(self, grads: Tree, state: RuleState, params: Tree | None, group: Group) -> None:
+        check_unstacked(state, RuleState, self.rule.name)
+        trees.check_floats("the gradients", grads)
+        self.rule.check(group.size, lockstep=True)
+        if self.rule.sync_every is not None:
+            if params is None:
+                raise ValueError(
+                    f"{self.rule.name} needs the worker's parameters, but params is None. "
+                    "Call update(grads, state, params)."
+                )
+            trees.check_same_shapes("params", params, "the tree given to init", state.center)
+        if params is not None:
+            trees.check_same_shapes("the gradients", grads, "params", params)
+        if self.codec is not None and self.rule.sync_every is None:
+            rows.refuse_codec(grads)
+            residual = state.feedback[0].residual
+            trees.check_same_shapes("the gradients", grads, "the tree given to init", residual)
+        group.check_not_summed(grads, params)

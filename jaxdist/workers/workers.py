@@ -1,0 +1,116 @@
+"""The public face of a layout of workers."""
+
+from collections.abc import Callable
+
+import jax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from jaxdist.base import arguments, processes, trees
+from jaxdist.base.collectives import DEFAULT_AXIS
+from jaxdist.base.trees import Tree
+from jaxdist.workers import placing
+from jaxdist.workers.layout import first_devices, lay_out
+from jaxdist.workers.mapping import map_step
+
+
+class Workers:
+    """A number of workers laid out on devices.
+
+    Every value that belongs to the workers is *stacked*: each leaf has a leading worker axis.
+
+    Args:
+        n: The number of workers: a multiple of the device count or, without `mesh`, fewer.
+            The default is one a device.
+        mesh: A mesh whose other axes shard each worker's model.
+        mesh_axis: The axis of `mesh` that workers lie along, or several for nested optimizers.
+
+    Attributes:
+        size: The number of workers.
+        axis_name: The name to give to your own collectives. It is a pair of names when workers
+            outnumber devices. jaxdist's default `axis_name` works in every layout.
+        mesh: The mesh in use, with Auto axes.
+        local: The numbers of the workers that this process feeds: all, without `jax.distributed`.
+        devices: Each worker's device, or the first of those that its model is sharded over.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jaxdist
+        >>> workers = jaxdist.Workers(1)
+        >>> total = workers.map(lambda x: jax.lax.psum(x.sum(), workers.axis_name), donate=False)
+        >>> float(workers.consensus(total(workers.shard(jnp.arange(8.0)))))
+        28.0
+    """
+
+    def __init__(
+        self,
+        n: int | None = None,
+        *,
+        mesh: Mesh | None = None,
+        mesh_axis: str | tuple[str, ...] = DEFAULT_AXIS,
+    ) -> None:
+        n = None if n is None else arguments.whole_number("the number of workers", n)
+        self._layout = layout = lay_out(n, mesh, mesh_axis)
+        self.size, self.mesh, self.devices = layout.size, layout.mesh, list(layout.homes[:, 0])
+        self.axis_name = layout.real_axes if layout.real_axes[1:] else layout.real_axes[0]
+        here = set(self.mesh.local_devices)
+        self.local = [i for i, home in enumerate(layout.homes) if here & set(home)]
+
+    def __repr__(self) -> str:
+        return f"Workers({self.size}, mesh={dict(self.mesh.shape)})"
+
+    def replicate(self, tree: Tree, *, specs: Tree | None = None) -> Tree:
+        """Returns a stacked copy of `tree`, one for each worker, from process 0's values.
+
+        Each worker gets its own typed PRNG keys (`jax.random.key`), except in optimizer state that
+        workers must agree on. Raw uint32 keys cannot be told from data and are copied.
+
+        Args:
+            tree: Parameters, optimizer state, a `TrainState`: any tree of arrays and numbers.
+            specs: How to shard the model over the mesh's other axes: `PartitionSpec`s without the
+                worker axis, for `tree` or for just its parameters, in which case optimizer state
+                is sharded like them. By default, arrays keep the sharding they have.
+        """
+        return placing.replicate(self._layout, tree, specs)
+
+    def shard(self, batch: Tree) -> Tree:
+        """Splits each array's first axis between the workers: [p * b, ...] becomes [p, b, ...].
+
+        Under `jax.distributed`, each process passes the examples of its own `local` workers.
+        """
+        return self.place(placing.split(batch, len(self.local)))
+
+    def place(self, stacked: Tree) -> Tree:
+        """Puts arrays that already have an axis of the `local` workers on their devices."""
+        if self.mesh.is_multi_process:
+            return jax.make_array_from_process_local_data(
+                self._layout.stacked(P()), jax.device_get(stacked)
+            )
+        return jax.device_put(stacked, self._layout.stacked(P()))
+
+    def map(self, step: Callable[..., Tree], *, donate: bool = True) -> Callable[..., Tree]:
+        """Returns `step`, written for one worker, compiled to run on all of them.
+
+        Args:
+            step: A function of arrays. Every argument and result of the mapped function is stacked.
+            donate: Whether the first argument's buffers are reused for the results, which
+                invalidates it. Pass False for a function that does not return new state.
+
+        Returns:
+            The jitted function. Its `lower` method gives the program, as `jax.jit`'s does.
+        """
+        return map_step(self._layout, step, donate)
+
+    def consensus(self, tree: Tree) -> Tree:
+        """Drops the worker axis: the mean of floats, and worker 0's value of anything else."""
+        self._layout.check_stacked(tree)
+        with jax.set_mesh(self.mesh):
+            return processes.local_copy(trees.merge_workers(tree))
+
+
+def spread(count: int | None) -> Workers:
+    """`count` workers on as many devices as share them evenly."""
+    if count is None:
+        return Workers()
+    count, hosts = arguments.whole_number("workers", count), jax.process_count()
+    even = [n for n in range(hosts, jax.device_count() + 1, hosts) if count % n == 0]
+    return Workers(count, mesh=Mesh(first_devices(max(even, default=count)), (DEFAULT_AXIS,)))

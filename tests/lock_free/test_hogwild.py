@@ -1,0 +1,261 @@
+"""Lock-free Hogwild, by the kernel and by merged replicas."""
+
+import gc
+import importlib.util
+import itertools
+import os
+import types
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import assert_close, fit_slope, in_threads, stepper
+
+import jaxdist
+from jaxdist import RowSparse
+from jaxdist.host import Hogwild, SharedParams
+from jaxdist.lock_free import kernel
+from jaxdist.lock_free.row_step import Write
+
+RNG = np.random.default_rng(0)
+START = {
+    name: RNG.normal(size=shape).astype("f4")
+    for name, shape in {
+        "dense": (8,),
+        "offset": (),
+        "table": (20, 8),
+        "table1d": (20,),
+        "void": (0,),
+    }.items()
+}
+BATCHES = RNG.integers(-3, 23, size=(12, 5))
+SGD = optax.sgd(1.0)
+
+native = pytest.mark.skipif(
+    bool(kernel.obstacle()) and not os.environ.get("JAXDIST_REQUIRE_KERNEL"), reason="no kernel"
+)
+each_path = pytest.mark.parametrize("path", [pytest.param("native", marks=native), "replicas"])
+
+
+def loss(params, ids):
+    scores = params["table"][ids] @ params["dense"] + params["table1d"][ids[::-1]]
+    return ((scores + params["offset"] - 1) ** 2).mean()
+
+
+def worker(shared, inner=SGD, **options):
+    return Hogwild(shared, inner, **{"worker_id": 0, **options})
+
+
+@each_path
+@pytest.mark.parametrize("inner", [optax.sgd(0.02), optax.adagrad(0.1)], ids=["sgd", "adagrad"])
+def test_workers_in_turn_equal_serial_dense_optax(path, inner):
+    params, state, losses = START, inner.init(START), []
+    for ids in BATCHES:
+        value, grads = jax.jit(jax.value_and_grad(loss))(params, ids)
+        params, state = stepper(inner)(params, state, {**grads, "offset": 0 * grads["offset"]})
+        losses.append(value)
+
+    def fixed_offset(params, ids):  # a scalar's optimizer state is each worker's own
+        return loss({**params, "offset": jax.lax.stop_gradient(params["offset"])}, ids)
+
+    shared = SharedParams(START)
+    first, second = (worker(shared, inner, worker_id=i, path=path, merge_every=4) for i in range(2))
+    got = first.run(fixed_offset, BATCHES[:9], tables=["table*"])
+    for ids in BATCHES[9:]:
+        second.sparse_step(
+            jaxdist.sparse_value_and_grad(fixed_offset, tables="table*")(shared.snapshot(), ids)[1]
+        )
+    assert_close((shared.snapshot(), got), (params, np.array(losses[:9])))
+    assert first.path == path
+
+
+@each_path
+def test_none_leaves_a_leaf_and_its_state_alone(path):
+    shared = SharedParams({"a": np.ones(2), "b": jnp.ones(2, "bfloat16")})
+    hogwild = worker(shared, optax.sgd(0.25, momentum=1.0), path=path)
+    for b in (np.ones(2, "f4"), None, RowSparse([1], [0.0], 2)):
+        hogwild.sparse_step({"a": np.zeros(2, "f4"), "b": b})
+    assert (shared.snapshot()["b"].tolist(), shared.snapshot()["b"].dtype) == (
+        [0.75, 0.5],
+        "bfloat16",
+    )
+
+
+@each_path
+def test_eight_threads_adding_ones_to_one_row_lose_none(path):
+    shared = SharedParams(np.zeros((3, 16), "f4"))
+    workers = [worker(shared, worker_id=i, path=path, atomic=True) for i in range(8)]
+
+    def lowered(table, row):
+        return -table[row].sum()
+
+    def work(i):
+        for _ in range(10):
+            workers[i].run(lowered, np.ones(2000, "i4"), tables="*")
+            workers[i].sparse_step(RowSparse([1], -np.ones((1, 16)), 3))
+
+    in_threads(8, work)
+    np.testing.assert_array_equal(shared.snapshot(), np.outer([0, 8 * 10 * 2001, 0], np.ones(16)))
+
+
+@each_path
+def test_bad_steps_write_nothing(path):
+    shared = SharedParams({"a": np.zeros(2, "f4"), "table": np.zeros((4, 2), "f4")})
+    hogwild, ones = worker(shared, optax.adagrad(1.0), path=path), np.ones(2, "f4")
+    hogwild.sparse_step(
+        {"a": None, "table": RowSparse([-1, 4, 2**31 - 1, -(2**31)], np.full((4, 2), np.nan), 4)}
+    )
+    hogwild.sparse_step({"a": None, "table": RowSparse(np.zeros(0, int), np.zeros((0, 2)), 4)})
+    assert hogwild.run(loss, np.zeros((0, 5), int), tables="table").shape == (0,)
+    for table, message in [
+        (RowSparse([1], [[1.0, np.inf]], 4), "not finite"),
+        (RowSparse([1], [[1.0, 1.0, 1.0]], 4), r"Leaf table is \(4, 3\)"),
+        (RowSparse([1], [[1.0, 1.0]], 5), r"Leaf table is \(5, 2\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hogwild.sparse_step({"a": ones, "table": table})
+    with pytest.raises(ValueError, match="not finite"):
+        hogwild.run(lambda p, x: p["table"][0].sum() * x, np.float32([np.nan]), tables="table")
+    with pytest.raises(ValueError, match="'table' is used whole"):
+        hogwild.run(lambda p, x: p["table"].sum() * x, ones, tables="table")
+    assert not any(leaf.any() for leaf in shared.snapshot().values())
+
+
+def test_sparse_ratio_picks_distinct_entries():
+    shared = SharedParams(np.zeros(50, "f4"))
+    hogwild = worker(shared, sparse_ratio=0.1)
+    draws = [hogwild.select_sparse_indices(55) for _ in range(200)]
+    assert {len(set(draw)) for draw in draws} == {5}
+    assert set(np.ravel(draws)) == set(range(55))
+    assert worker(shared).select_sparse_indices(3).tolist() == [0, 1, 2]
+    hogwild.sparse_step(np.ones(50, "f4"))
+    assert sorted(shared.snapshot().tolist()) == [-1] * 5 + [0] * 45
+
+
+@each_path
+def test_fit_names_the_path_and_trains_dense_leaves_too(path):
+    options = {"steps": 40, "workers": 1, "per_worker_batch_size": 4, "tables": "table*"}
+    tx = jaxdist.hogwild(optax.adam(optax.linear_schedule(0.1, 0, 40)), path=path)
+    result = jaxdist.fit(loss, START, tx, np.arange(20), protocol="asynchronous", **options)
+    assert_close(result.params, jaxdist.fit(loss, START, tx, np.arange(20), **options).params)
+    assert result.metrics["path"] == path
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "without its kernel"), (b"junk", "broken.so")]
+)
+def test_without_a_kernel_that_loads_replicas_run(monkeypatch, tmp_path, content, cause):
+    (tmp_path / "broken.so").write_bytes(content or b"")
+    found, find = (
+        content and types.SimpleNamespace(origin=str(tmp_path / "broken.so")),
+        importlib.util.find_spec,
+    )
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *args: found if "_kernel" in name else find(name, *args),
+    )
+    monkeypatch.setattr(kernel, "_library", kernel._library.__wrapped__)
+    assert [worker(SharedParams(START), path=p).path for p in ("auto", "replicas")] == [
+        "replicas"
+    ] * 2
+    with pytest.raises(ValueError, match=f"cannot be loaded.*{cause}"):
+        worker(SharedParams(START), path="native")
+
+
+@each_path
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_workers_share_the_state_of_a_scalar_too(path, shape):
+    shared = SharedParams(np.zeros(shape, "f4"))
+    for i in range(2):
+        adagrad = optax.adagrad(1.0, initial_accumulator_value=0, eps=0)
+        worker(shared, adagrad, worker_id=i, path=path).sparse_step(np.ones(shape, "f4"))
+    np.testing.assert_allclose(shared.snapshot(), -1 - 0.5**0.5, rtol=1e-6)
+
+
+def flat_copy():
+    """Steps a copy of the weights, in state that follows no parameter's rows."""
+
+    def update(grads, copy, params):
+        return (copy - 0.1 * grads).reshape(params.shape) - params, copy - 0.1 * grads
+
+    return optax.GradientTransformation(lambda params: params.reshape(1, -1), update)
+
+
+@pytest.mark.parametrize("inner", [optax.contrib.schedule_free_sgd(0.1), flat_copy()])
+def test_state_starts_from_the_parameters(inner):
+    options = {"steps": 1, "workers": 1, "protocol": "asynchronous"}
+    with jax.numpy_rank_promotion("allow"):
+        result = fit_slope(jaxdist.hogwild(inner), 1.0, 10.0, **options)
+    assert result.params == pytest.approx(9.9)
+
+
+def test_batches_of_mixed_types_are_not_cast():
+    def data(worker_id, start_step):
+        return itertools.cycle([np.int32([1]), np.float32([0.5]), np.float32([0.5])])
+
+    options = {"steps": 66, "workers": 1, "protocol": "asynchronous"}
+    result = jaxdist.fit(lambda w, x: -w * x.sum(), 0.0, jaxdist.hogwild(SGD), data, **options)
+    assert result.params == 44
+
+
+@native
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("width", [0, 1, 3, 8, 16, 32, 64])
+@pytest.mark.parametrize("atomic", [False, True])
+def test_kernel_clamps_reads_and_drops_writes(dtype, width, atomic):
+    table = np.arange(5 * width, dtype=dtype).reshape(5, width).copy()
+    view, before = kernel.View([table], atomic), table.copy()
+    indices = np.int32([-(2**31), -1, 0, 4, 4, 5, 2**31 - 1])
+    with jax.enable_x64():
+        token, rows = view.read(view.start, {0: indices})
+        kernel.write(token, {0: Write(indices, jnp.ones_like(rows[0]))}).block_until_ready()
+    np.testing.assert_array_equal(rows[0], before[[0, 0, 0, 4, 4, 4, 4]])
+    np.testing.assert_array_equal(table - before, np.outer([1, 0, 0, 0, 2], np.ones(width)))
+
+
+@native
+@pytest.mark.parametrize(
+    "writes",
+    [
+        {0: Write(np.int32([1]), np.ones((1, 3), "f4"))},
+        {0: Write(np.int32([1, 1]), np.ones((1, 2), "f4"))},
+        {0: Write(np.int32([1]), np.ones((1, 2), "f2"))},
+        {0: Write(np.int8([1]), np.ones((1, 2), "f4"))},
+        {0: Write(np.int32([1]), np.ones((1, 2), "f4"), np.ones(1, "f4"))},
+        {0: Write(np.int32([1]), np.ones((1, 2), "f4")), 1: Write(None, np.ones(8, "f4"))},
+    ],
+)
+def test_kernel_refuses_what_does_not_fit(writes):
+    table = np.zeros((4, 2), "f4")
+    view = kernel.View([table], False)
+    with pytest.raises(Exception, match="shape and dtype"):
+        kernel.write(view.start, writes).block_until_ready()
+    assert not table.any()
+
+
+@native
+def test_kernel_keeps_a_dropped_table_until_no_call_can_reach_it():
+    table = np.zeros((1000, 64), "f4")
+    view, alive = kernel.View([table], False), weakref.ref(table)
+    writes = {0: Write(np.arange(1000, dtype="i4"), np.ones((1000, 64), "f4"))}
+    forever = jax.jit(
+        lambda t: jax.lax.while_loop(lambda t: t[1] == 0, lambda t: kernel.write(t, writes), t)
+    )
+    forever, start, views = forever.lower(view.start).compile(), view.start, [view]
+    del table, view
+
+    def work(role):
+        if role == 0:
+            with pytest.raises(Exception, match="are gone"):
+                forever(start).block_until_ready()
+        else:
+            while alive()[0, 0] < 3:
+                gc.collect()
+            views.clear()
+
+    in_threads(2, work)
+    assert alive() is None

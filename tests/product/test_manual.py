@@ -1,0 +1,52 @@
+"""Every Python sample in the README, the manual and the notebook runs. A page shares its names."""
+
+import pathlib
+import re
+
+import network
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def run_page(page):
+    names = {"__name__": page.stem}
+    assert samples(page)
+    for sample in samples(page):
+        exec(compile(sample, page.name, "exec"), names)
+
+
+def test_the_readme():
+    run_page(ROOT / "README.md")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [page for page in sorted(ROOT.glob("docs/*.md")) if samples(page)],
+    ids=lambda page: page.name,
+)
+def test_the_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if 'engine="ray"' not in "".join(samples(page)):
+        return run_page(page)
+    if not network.SANDBOXED:
+        pytest.skip("needs tests/sandbox")
+    with network.local_ray(cpus=2):
+        run_page(page)
+
+
+@pytest.mark.slow
+def test_the_notebook(monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.delenv("XLA_FLAGS")
+    notebook = nbformat.read(ROOT / "examples/compare_methods.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=900).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
