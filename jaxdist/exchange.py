@@ -67,7 +67,12 @@ def close(
     total = trees.widen(total)
     if mean_weight is not None:
         total = trees.divide(total, mean_weight)
-    change, new = rule.commit(shared, center, total, count, context)
+    result = rule.commit(shared, center, total, count, context)
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(
+            f"{rule.name}.commit must return (change, shared), not a {type(result).__name__}."
+        )
+    change, new = result
     return change if scale is None else trees.scale(change, scale), trees.keep_dtypes(new, shared)
 
 

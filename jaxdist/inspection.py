@@ -1,12 +1,14 @@
 """Reading a model and figures out of optimizer state."""
 
 import collections
+import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.base import collectives, counters, processes, trees
+from jaxdist.base import collectives, counters, meshes, processes, trees
 from jaxdist.base.collectives import AxisName
 from jaxdist.base.trees import Leaf, Path, Tree
 from jaxdist.state import Found, Traffic, find_states, outermost
@@ -34,7 +36,23 @@ def eval_params(opt_state: Tree, params: Tree) -> Tree:
     """
     centers, stacked = centers_of(opt_state, params), find_states(opt_state)[0].stacked
     model = trees.map_with_path(lambda path, x: centers.get(path, x), params)
-    return processes.local_copy(trees.keep_dtypes(trees.merge_workers(model, stacked), params))
+    dtypes = tuple(jnp.result_type(leaf) for leaf in jax.tree.leaves(params))
+    return merged(model, stacked, dtypes)
+
+
+def merged(tree: Tree, stacked: int = 1, dtypes: tuple[np.dtype, ...] = ()) -> Tree:
+    """`tree` without its worker axes, sharded over the others as it was."""
+    merge = functools.partial(_merged, stacked=stacked, dtypes=dtypes)
+    if meshes.is_traced(tree):
+        specs = jax.tree.map(lambda x: jax.P(*tuple(meshes.typed_spec(x))[stacked:]), tree)
+        return meshes.on_auto_axes(merge, tree, out_specs=specs)
+    return meshes.apart_from_context(lambda tree: processes.local_copy(merge(tree)), tree)
+
+
+@jax.jit(static_argnames=("stacked", "dtypes"))
+def _merged(tree: Tree, stacked: int, dtypes: tuple[np.dtype, ...]) -> Tree:
+    leaves, structure = jax.tree.flatten(trees.merge_workers(tree, stacked))
+    return jax.tree.unflatten(structure, map(jnp.astype, leaves, dtypes) if dtypes else leaves)
 
 
 def centers_of(opt_state: Tree, params: Tree) -> dict[Path, jax.Array]:
@@ -138,8 +156,31 @@ def codec_figures(feedbacks: list[tuple[dict[Path, Leaf], int]]) -> dict[str, in
                 weights[path[1]] += size
             elif path[0] == "totals":
                 figures[path[1]] += max(map(counters.read, _on_host(leaf, stacked)))
-        for name, leaf in norms:
-            values = _on_host(leaf, stacked)
-            squares[name] += np.square(values, dtype=float).sum() / len(values)
+        for name in {name for name, _ in norms}:
+            squares[name] += _mean_square([leaf for of, leaf in norms if of == name], stacked)
     figures.update({name: figures[name] / weight for name, weight in weights.items()})
     return {**figures, **{name: math.sqrt(total) for name, total in squares.items()}}
+
+
+def _mean_square(leaves: list[Leaf], stacked: int) -> float:
+    """The squared norm of a worker's leaves, over this process's workers. No array is moved."""
+    by_place = collections.defaultdict(list)
+    for leaf in leaves:
+        whole = getattr(leaf, "is_fully_addressable", True)
+        for x in (
+            [leaf] if whole else {str(s.index): s.data for s in leaf.addressable_shards}.values()
+        ):
+            by_place[frozenset(x.devices()) if isinstance(x, jax.Array) else None].append(x)
+    with jax.set_mesh(None):
+        norms = jax.device_get([_norms(arrays) for arrays in by_place.values()])
+    workers = math.prod(np.shape(leaves[0])[:stacked])
+    if stacked and not getattr(leaves[0], "is_fully_addressable", True):
+        workers = workers // len(leaves[0]) * len(processes.local_rows(leaves[0]))
+    return float(np.square(np.concatenate(norms), dtype=float).sum()) / workers
+
+
+@jax.jit
+def _norms(arrays: list[jax.Array]) -> jax.Array:
+    # In these units the squares, and their own reciprocals, stay within float32.
+    units = [jnp.clip(abs(x).max(), 1e-30, 1e30) for x in arrays]
+    return jnp.stack([u * ((x / u) ** 2).sum() ** 0.5 for x, u in zip(arrays, units, strict=True)])

@@ -64,6 +64,7 @@ class Rule:
         warmup_steps: Steps at the start on which workers share their gradients instead.
         fragments: The number of groups of leaves that take turns to be exchanged. The four
             functions of an exchange then see trees with None for the other groups' leaves.
+        split_leaves: Whether a fragment may have only some rows of a large leaf.
         commits_in_rounds: Outside lockstep, whether `commit` waits for as many contributions as
             there are workers, with `interim` standing in for the center meanwhile.
         reduces: Whether `commit` applies the "mean" or the "sum" of the contributions. When the
@@ -86,6 +87,7 @@ class Rule:
     sync_every: int | None = None
     warmup_steps: int = 0
     fragments: int = 1
+    split_leaves: bool = False
     commits_in_rounds: bool = False
     reduces: str = "mean"
 

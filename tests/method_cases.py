@@ -28,7 +28,7 @@ class EveryHook(jaxdist.Rule):
         return optax.tree.zeros_like(params)
 
     def init_shared(self, center):
-        return optax.tree.scale(0.5, center)
+        return optax.tree.scale(-0.5, center)
 
     def step(self, local, params, grads, context):
         local = jax.tree.map(lambda m, g: 0.5 * m + g, local, grads)

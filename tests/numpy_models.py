@@ -121,7 +121,12 @@ class EveryHook(Model):
     def step(self, x, g):
         p, worker = len(x), np.arange(len(x))[:, None]
         if self.center is None:
-            self.center, self.shared, self.anchors, self.heard = x[0], x[0] / 2, x, np.zeros((p, 1))
+            self.center, self.shared, self.anchors, self.heard = (
+                x[0],
+                -x[0] / 2,
+                x,
+                np.zeros((p, 1)),
+            )
         self.t += 1
         self.momentum = 0.5 * self.momentum + g
         u = -self.rate / (1 + worker + self.heard) * self.momentum

@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from link_traffic import bytes_of
 
 import jaxdist
 
@@ -103,17 +104,10 @@ def collectives_in(fn, *args):
         lines = [line for line in bodies[name].splitlines() if " conditional(" not in line]
         waiting += set(re.findall(r"%[\w.-]+", "\n".join(lines))) & set(bodies) - unguarded
     return [
-        (kind, _bytes_of(shapes), name not in unguarded)
+        (kind, bytes_of(shapes), name not in unguarded)
         for name, body in bodies.items()
         for shapes, kind in _COLLECTIVE.findall(body)
     ]
-
-
-def _bytes_of(shapes):
-    return sum(
-        math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8
-        for bits, dims in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shapes)
-    )
 
 
 def in_threads(count, work, timeout=300):

@@ -53,7 +53,7 @@ class Delayed(Synchronous):
     def init_local(self, params: Tree) -> Tree:
         if not (longest := max(self.delays)):
             return None
-        ring = jax.tree.map(lambda x: jnp.zeros((longest, *x.shape), x.dtype), trees.widen(params))
+        ring = jax.tree.map(lambda x: jnp.stack([x] * longest), trees.wide_zeros(params))
         return (ring, ring) if self.correction else ring
 
     def step(self, local: Tree, params: Tree, grads: Tree, context: Context) -> tuple[Tree, Tree]:

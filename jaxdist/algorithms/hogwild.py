@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
-from jaxdist.base import arguments
+from jaxdist.base import arguments, meshes
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.base.trees import Count, Leaf, Tree
 from jaxdist.lockstep.transformation import from_rule
@@ -67,7 +67,9 @@ class Hogwild(LocalOptimizerRule):
             if is_deferred(leaf):
                 return leaf
             chosen = jnp.zeros(jnp.size(leaf), bool).at[self.entries(jnp.size(leaf), key)].set(True)
-            return jnp.where(chosen.reshape(jnp.shape(leaf)), leaf, 0)
+            return jnp.where(
+                meshes.typed_as(chosen.reshape(jnp.shape(leaf)), meshes.typed_spec(leaf)), leaf, 0
+            )
 
         leaves, structure = jax.tree.flatten(update, is_leaf=is_deferred)
         keys = jax.random.split(self.key(context), len(leaves))

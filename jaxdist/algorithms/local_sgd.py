@@ -24,12 +24,13 @@ class LocalSGD(LocalOptimizerRule):
         sync_every: int,
         warmup_steps: int,
         fragments: int,
+        split_leaves: bool,
     ) -> None:
         super().__init__(inner)
         self.outer = arguments.transformation("outer", outer)
         self.sync_every = arguments.whole_number("sync_every", sync_every)
         self.warmup_steps = warmup_steps
-        self.fragments = fragments
+        self.fragments, self.split_leaves = fragments, split_leaves
 
     def init_shared(self, center: Tree) -> Tree:
         return self.outer.init(center)
@@ -57,6 +58,7 @@ def local_sgd(
     outer: optax.GradientTransformation | None = None,
     warmup_steps: int = 0,
     fragments: int = 1,
+    split_leaves: bool = False,
     codec: AnyCodec | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
@@ -75,6 +77,8 @@ def local_sgd(
         warmup_steps: Synchronous steps to take first. The period counts from their end.
         fragments: Deals the leaves into this many groups of near-equal size, each with its own
             outer state, which take turns within the period. That lowers the peak traffic.
+        split_leaves: Lets fragments cut a large leaf along its first axis, as scanned layers need.
+            `outer` then sees those rows as a leaf.
         codec: Compresses the exchanges, but not the warm-up; see `jaxdist.codecs`.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
@@ -94,7 +98,7 @@ def local_sgd(
         Lin, Stich, Patel and Jaggi, Don't Use Large Mini-Batches, Use Local SGD, 2020.
     """
     outer = optax.sgd(1.0) if outer is None else outer
-    rule = LocalSGD(inner, outer, sync_every, warmup_steps, fragments)
+    rule = LocalSGD(inner, outer, sync_every, warmup_steps, fragments, split_leaves)
     return from_rule(rule, axis_name=axis_name, codec=codec)
 
 
@@ -105,6 +109,7 @@ def diloco(
     outer_learning_rate: optax.ScalarOrSchedule = 0.7,
     outer_momentum: float = 0.9,
     fragments: int = 1,
+    split_leaves: bool = False,
     codec: AnyCodec | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
@@ -122,6 +127,7 @@ def diloco(
         outer_learning_rate: The center's learning rate η, or a schedule that counts exchanges.
         outer_momentum: The center's momentum μ.
         fragments: As in `local_sgd`. More than one is streaming DiLoCo.
+        split_leaves: As in `local_sgd`.
         codec: Compresses the exchanges; see `jaxdist.codecs`.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
@@ -145,5 +151,7 @@ def diloco(
     arguments.number_between("outer_momentum", outer_momentum, 0, 1, closed="[")
     outer = optax.sgd(outer_learning_rate, momentum=outer_momentum, nesterov=True)
     return from_rule(
-        DiLoCo(inner, outer, sync_every, 0, fragments), axis_name=axis_name, codec=codec
+        DiLoCo(inner, outer, sync_every, 0, fragments, split_leaves),
+        axis_name=axis_name,
+        codec=codec,
     )

@@ -34,7 +34,7 @@ class Compiled:
 
     def __init__(self, rule: Rule, codec: Codec | None, like: Tree, workers: int) -> None:
         self.rule, self.codec, self.workers = rule, codec, workers
-        self.fragments = Fragments(like, rule.fragments)
+        self.fragments = Fragments.of(rule, like)
         self.step = jax.jit(self._step)
         self.local_step = jax.jit(self._local_step, donate_argnums=(0, 1))
         self.offer, self.adopt = jax.jit(self._offer), jax.jit(self._adopt)
@@ -130,6 +130,8 @@ class Replica:
     def _exchanged(self, due: list[int], update: Tree, step: int, send: Send) -> ReplicaState:
         compiled, state, feedback = self._compiled, self.state, list(self.state.feedback)
         split, join = compiled.fragments.split, compiled.fragments.join
+        if compiled.rule.split_leaves:
+            update = rows.densify(update, state.params)
         params, updates, anchors = map(split, (state.params, update, state.anchor))
         for j in due:
             context, own = self._context(step), (params[j], updates[j], anchors[j])

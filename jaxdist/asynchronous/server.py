@@ -89,7 +89,7 @@ class Server(Roster):
         self._rule, self._policy, self._device = rule, policy, devices.device_for(0)
         self._periodic = rule.sync_every is not None
         self._like = devices.shapes_of(params)
-        self._fragments = Fragments(params, rule.fragments)
+        self._fragments = Fragments.of(rule, params)
         self._likes = self._fragments.split(self._like)
         center = devices.copy_to(params, self._device)
         self._parts = [

@@ -65,7 +65,10 @@ class Group:
     in to one worker, taking an all-reduce to be a reduce-scatter and an all-gather.
     """
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(
+        self, names: tuple[str, ...], indices: Mapping[str, jax.Array] | None = None
+    ) -> None:
+        self._indices = indices  # inside a nested shard_map, XLA cannot tell an outer axis's
         for name in names:
             if not is_bound(name):
                 raise ValueError(
@@ -82,7 +85,7 @@ class Group:
     def index(self) -> jax.Array:
         index = jnp.zeros((), jnp.int32)
         for name, size in zip(self.names, self._sizes, strict=True):
-            index = index * size + lax.axis_index(name)
+            index = index * size + (self._indices[name] if self._indices else lax.axis_index(name))
         return index
 
     def sum(self, tree: Tree) -> Tree:
@@ -98,6 +101,15 @@ class Group:
         for name in reversed(self.names):  # a vmap axis and a mesh axis cannot go together
             x = lax.all_gather(x, name)
         return x.reshape(self.size, *shape)
+
+    def pool(self, tree: Tree) -> Tree:
+        """`gather` by a sum, whose result `shard_map` knows to be the same everywhere."""
+        is_own = jnp.arange(self.size) == self.index()
+
+        def placed(x: jax.Array) -> jax.Array:
+            return jnp.where(is_own.reshape(-1, *[1] * x.ndim), x[None], jnp.zeros((), x.dtype))
+
+        return self.sum(jax.tree.map(placed, tree))
 
     def all_to_all(self, x: jax.Array) -> jax.Array:
         """Sends row i of `x` to worker i; row j of the result came from worker j."""

@@ -9,18 +9,23 @@ from jax.experimental import multihost_utils
 from jaxdist.base import trees
 from jaxdist.base.trees import Leaf, Tree
 
+_BROADCAST_BYTES = 2**24
+
+
+def local_rows(array: jax.Array) -> list[int]:
+    spans = (range(len(array))[shard.index[0]] for shard in array.addressable_shards)
+    return sorted({row for span in spans for row in span})
+
 
 def local_part(array: Leaf) -> np.ndarray:
     """The rows of `array` that this process holds, with zeros for any columns that it does not."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
-    shards = array.addressable_shards
-    spans = [range(*shard.index[0].indices(len(array))) for shard in shards]
-    held = sorted({row for span in spans for row in span})
+    held = local_rows(array)
     part = np.zeros((len(held), *array.shape[1:]), array.dtype)
-    for shard, span in zip(shards, spans, strict=True):
-        first = held.index(span.start)
-        part[(slice(first, first + len(span)), *shard.index[1:])] = shard.data
+    for shard in array.addressable_shards:
+        first = held.index(shard.index[0].start or 0)
+        part[(slice(first, first + len(shard.data)), *shard.index[1:])] = shard.data
     return part
 
 
@@ -46,18 +51,19 @@ def from_first(tree: Tree) -> Tree:
         for i, x in enumerate(leaves)
         if getattr(x, "is_fully_addressable", True)
     }
-    # As bytes, which keeps every dtype and bit.
+    # As bytes, which keeps every dtype and bit, and in parts, since every device gets each whole.
     raw = np.concatenate(
-        [np.zeros(1, np.uint8), *(x.reshape(-1).view(np.uint8) for x in own.values())]
+        [np.zeros(0, np.uint8), *(x.reshape(-1).view(np.uint8) for x in own.values())]
     )
-    raw, start = np.asarray(multihost_utils.broadcast_one_to_all(raw), np.uint8), 1
+    for part in (
+        np.split(raw, range(_BROADCAST_BYTES, len(raw), _BROADCAST_BYTES)) if len(raw) else ()
+    ):
+        part[:] = multihost_utils.broadcast_one_to_all(part)
+    start = 0
     for i, x in own.items():
         value: Leaf = raw[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
-        leaves[i] = (
-            jax.random.wrap_key_data(value, dtype=leaves[i].dtype)
-            if trees.is_key(leaves[i])
-            else value
-        )
+        is_key = trees.is_key(leaves[i])
+        leaves[i] = jax.random.wrap_key_data(value, dtype=leaves[i].dtype) if is_key else value
         start += x.nbytes
     return jax.tree.unflatten(structure, leaves)
 

@@ -2,9 +2,9 @@
 
 import jax
 
+from jaxdist import inspection
 from jaxdist.base import trees
 from jaxdist.base.trees import Path, Tree
-from jaxdist.inspection import centers_of
 from jaxdist.state import find_states
 from jaxdist.workers import Workers, spread
 
@@ -30,7 +30,7 @@ def resize(params: Tree, opt_state: Tree, workers: int | Workers) -> tuple[Tree,
         ([2.0, 2.0, 2.0], [0.0, 0.0, 0.0])
     """
     workers = workers if isinstance(workers, Workers) else spread(workers)
-    centers_of(opt_state, params)
+    inspection.centers_of(opt_state, params)
     states = find_states(opt_state)
     if states[0].stacked != 1:
         raise ValueError(
@@ -38,7 +38,7 @@ def resize(params: Tree, opt_state: Tree, workers: int | Workers) -> tuple[Tree,
             "state that is stacked as Workers.replicate stacks it."
         )
     shrink = len(next(iter(states[0].under("tag").values()))) / workers.size
-    model, merged = trees.merge_workers((params, opt_state))
+    model, merged = inspection.merged((params, opt_state))
     summing = [state for state in find_states(merged) if state.sums]
     centers = {path: x for state in summing for path, x in state.under("center").items()}
 

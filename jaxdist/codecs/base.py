@@ -5,15 +5,17 @@ from collections.abc import Mapping
 import jax
 from jax.typing import ArrayLike
 
+from jaxdist.base import trees
 from jaxdist.base.trees import Tree
 
 
 class Codec:
     """A lossy format for one tensor. Subclass it, and define `encode` and `decode`.
 
-    A codec sees each leaf as a flat, finite float32 vector of at least one entry. jaxdist keeps
-    what a message left out and adds it to the next input, packs messages into integers, moves
-    them and counts their bytes. All methods are traced by JAX, so message shapes are static.
+    A codec sees each leaf, or each shard of one, as a flat, finite float32 vector of at least one
+    entry. jaxdist keeps what a message left out and adds it to the next input, packs messages into
+    integers, moves them and counts their bytes. All methods are traced by JAX, so message shapes
+    are static.
 
     Attributes:
         block: Set it if the codec keeps no state, encodes each run of `block` entries on its own,
@@ -57,6 +59,13 @@ class Codec:
     def residual_limit(self, state: Tree) -> jax.Array | None:
         """Returns the magnitude to clip the residual to after `encode`, or None to keep it all."""
         return None
+
+    def merge(self, states: Tree) -> Tree:
+        """Returns one state for a leaf that was encoded in shards, from theirs, which are stacked.
+
+        By default it has the mean of floats, and the first shard's value of anything else.
+        """
+        return jax.tree.map(trees.consensus, states)
 
     def report(self, state: Tree) -> Mapping[str, ArrayLike]:
         """Returns scalars for `metrics` about the latest message.

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jaxdist.base import arguments
-from jaxdist.base.collectives import Group
 from jaxdist.base.trees import Tree
 from jaxdist.codecs import feedback
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
@@ -21,21 +21,25 @@ class PowerSGD:
     def init(self, like: Tree) -> Feedback:
         return feedback.start(like, [self._first_basis(leaf) for leaf in filled_leaves(like)])
 
-    def total(self, tree: Tree, state: Feedback, group: Group) -> tuple[Tree, Feedback]:
+    def total(
+        self, tree: Tree, state: Feedback, add_up: Callable[[Tree], Tree]
+    ) -> tuple[Tree, Feedback]:
+        """No leaf is flattened, which would gather one that is sharded."""
         pending, spoiled = feedback.put_in(state, tree)
         bases = {i: q for i, q in enumerate(state.codec) if q is not None}
-        matrices = {i: pending[i].reshape(-1, len(q)) for i, q in bases.items()}
 
-        first = [_dot(matrices[i], bases[i]) if i in bases else x for i, x in enumerate(pending)]
-        totals, vetoes = group.sum((first, spoiled.astype(jnp.float32)))
-        lefts = {i: jnp.linalg.qr(_scaled(totals[i]))[0] for i in bases}
-        own = {i: _dot(matrices[i].T, lefts[i]) for i in bases}
-        rights = group.sum(own)
+        first = [_dot(x, bases[i]) if i in bases else x for i, x in enumerate(pending)]
+        totals, vetoes = add_up((first, spoiled.astype(jnp.float32)))
+        lefts = {i: _orthonormal(totals[i]) for i in bases}
+        own = {
+            i: _dot(pending[i], left, [[*range(left.ndim - 1)]] * 2) for i, left in lefts.items()
+        }
+        rights = add_up(own)
 
         unsent, states = [jnp.zeros_like(x) for x in pending], list(state.codec)
         for i in bases:
             totals[i] = _dot(lefts[i], rights[i].T)
-            unsent[i] = matrices[i] - _dot(lefts[i], own[i].T)
+            unsent[i] = pending[i] - _dot(lefts[i], own[i].T)
             # A zero column would stay zero for good.
             found = jnp.any(rights[i] != 0, axis=0, keepdims=True)
             states[i] = jnp.where(found, _scaled(rights[i]), self._first_basis(pending[i]))
@@ -50,8 +54,12 @@ class PowerSGD:
         return jax.random.normal(jax.random.key(0), (columns, self.rank), jnp.float32)
 
 
-def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.matmul(left, right, precision="highest")
+def _dot(left: jax.Array, right: jax.Array, axes: int | list[list[int]] = 1) -> jax.Array:
+    return jnp.tensordot(left, right, axes, precision="highest")
+
+
+def _orthonormal(factor: jax.Array) -> jax.Array:
+    return jnp.linalg.qr(_scaled(factor.reshape(-1, factor.shape[-1])))[0].reshape(factor.shape)
 
 
 def _scaled(columns: jax.Array) -> jax.Array:

@@ -80,6 +80,18 @@ class Threshold(Codec):
     def residual_limit(self, state: Tree) -> jax.Array | None:
         return None if self.clip is None else self.clip * state.quantum
 
+    def merge(self, states: Tree) -> Tree:
+        # The fullest shard has come least far, so going on from its cursor starves no entry.
+        return (
+            super()
+            .merge(states)
+            ._replace(
+                reached=jnp.ceil(states.reached.mean()).astype(jnp.int32),
+                overflow=states.overflow.max(),
+                cursor=states.cursor[states.overflow.argmax()],
+            )
+        )
+
     def report(self, state: Tree) -> dict[str, jax.Array]:
         return {"threshold": state.quantum, "density": state.density, "overflow": state.overflow}
 

@@ -12,19 +12,23 @@ from jaxdist.base.trees import Tree
 from jaxdist.codecs import bits, feedback, wire
 from jaxdist.codecs.base import Codec
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
+from jaxdist.codecs.largest import TopK
 from jaxdist.codecs.low_rank import PowerSGD
+from jaxdist.codecs.pieces import InPieces
+from jaxdist.codecs.quanta import Threshold
 
 AnyCodec: TypeAlias = Codec | PowerSGD
 
 _WORTH_A_WARNING = 256  # entries
 
 
-def check(codec: object) -> None:
+def checked(codec: AnyCodec | None) -> AnyCodec | None:
     if not (codec is None or isinstance(codec, Codec | PowerSGD)):
         raise TypeError(
             "codec must be None, one built by jaxdist.codecs, such as codecs.quantize(4), or an "
             f"instance of a codecs.Codec subclass, but got {codec!r}."
         )
+    return InPieces(codec) if isinstance(codec, TopK | Threshold) else codec
 
 
 def init(codec: AnyCodec | None, like: Tree) -> Feedback | None:
@@ -38,7 +42,7 @@ def total(
 ) -> tuple[Tree, Feedback]:
     """Returns the sum of what the workers' messages stand for, the same on all of them."""
     if isinstance(codec, PowerSGD):
-        return codec.total(tree, state, group)
+        return codec.total(tree, state, group.sum)
     sizes, p = [leaf.size for leaf in filled_leaves(state.residual)], group.size
     gathered = p * wire.word_count(codec, state.residual)
     if codec.block and p > 2 and sizes:

@@ -7,11 +7,12 @@ import jax
 
 from jaxdist import exchange
 from jaxdist.base.collectives import Group
+from jaxdist.base.shards import Spread
 from jaxdist.base.trees import Tree
-from jaxdist.codecs import summing, wire
+from jaxdist.codecs import wire
 from jaxdist.codecs.summing import AnyCodec
+from jaxdist.lockstep import sharded_sum
 from jaxdist.rule import Context, Rule
-from jaxdist.sparse.merging import sum_over
 from jaxdist.state import Traffic
 
 
@@ -32,7 +33,9 @@ class Part(NamedTuple):
     traffic: Traffic
 
 
-def meet(method: Method, part: Part, params: Tree, context: Context) -> tuple[Tree, Tree, Part]:
+def meet(
+    method: Method, spread: Spread, part: Part, params: Tree, context: Context
+) -> tuple[Tree, Tree, Part]:
     """Returns this worker's contribution, the center's change, and `part` with its new state."""
     rule, group, feedback = method.rule, Group(method.axes), part.feedback
     # The sum applies the codec, since low-rank factors and shards need collectives of their own.
@@ -40,11 +43,8 @@ def meet(method: Method, part: Part, params: Tree, context: Context) -> tuple[Tr
     _, contribution = exchange.absorb(rule, part.center, None, message, None, context)
     if rule.meets:  # else XLA recomputes it from a copy of the old center
         contribution = jax.lax.optimization_barrier(contribution)
-    if method.codec is None:
-        total = sum_over(group, contribution)
-    else:
-        key = wire.key_for(context.step, context.worker)
-        total, feedback = summing.total(method.codec, contribution, feedback, group, key)
+    key = wire.key_for(context.step, context.worker)
+    total, feedback = sharded_sum.total(method.codec, contribution, feedback, group, spread, key)
     change, shared = exchange.close(rule, part.center, part.shared, total, group.size, context)
     traffic = part.traffic.after_exchange(group.sent, group.received)
     return contribution, change, part._replace(shared=shared, feedback=feedback, traffic=traffic)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxdist.base import arguments, collectives, trees
+from jaxdist.base.abstract import also_abstract
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.base.trees import Flag, Tree
 from jaxdist.codecs import summing
@@ -53,19 +54,20 @@ def from_rule(
         raise TypeError(f"rule must be an instance of a jaxdist.Rule, but got {rule!r}.")
     arguments.whole_number("warmup_steps", rule.warmup_steps, minimum=0)
     arguments.whole_number("fragments", rule.fragments)
+    arguments.instance("split_leaves", rule.split_leaves, bool)
     arguments.one_of("reduces", rule.reduces, ("mean", "sum"))
     if rule.sync_every is not None:
         arguments.whole_number("sync_every", rule.sync_every)
     elif rule.warmup_steps or rule.fragments > 1:
         raise ValueError(f"{rule.name} has a warm-up or fragments, so it must set sync_every.")
-    summing.check(codec)
+    codec = summing.checked(codec)
     if codec is not None and rule.meets:
         raise ValueError(
             f"{rule.name} overrides meet, so its messages are not amounts to add up, and error "
             "feedback would corrupt them. Leave codec out."
         )
     driver = Lockstep(rule, collectives.axis_names(axis_name), codec)
-    return optax.GradientTransformationExtraArgs(driver.init, driver.update)
+    return optax.GradientTransformationExtraArgs(also_abstract(driver.init), driver.update)
 
 
 def driver_of(tx: optax.GradientTransformation) -> object:
@@ -82,7 +84,7 @@ class Lockstep(Method):
     def init(self, params: Tree) -> RuleState:
         trees.check_parameters(params)
         center = None if self.rule.sync_every is None else trees.widen(params)
-        parts = Fragments(params, self.rule.fragments).split(params if center is None else center)
+        parts = Fragments.of(self.rule, params).split(params if center is None else center)
         holds_back = self.codec is not None or center is not None
         state = RuleState(
             tag=make_tag(self.rule.name, self.axes, holds_back and self.rule.reduces == "sum"),

@@ -6,6 +6,7 @@ import jax
 import optax
 
 from jaxdist.base import trees
+from jaxdist.base.abstract import also_abstract
 from jaxdist.base.branching import branch
 from jaxdist.base.collectives import DEFAULT_AXIS
 from jaxdist.base.trees import Flag, Tree
@@ -28,7 +29,7 @@ class Wrapper:
         raise NotImplementedError
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
-        return optax.GradientTransformationExtraArgs(self.init, self.update)
+        return optax.GradientTransformationExtraArgs(also_abstract(self.init), self.update)
 
     def axes_around(self, inner_state: Tree) -> tuple[str, ...]:
         """The wrapped optimizers' axes, which stand in for the default, and any named besides."""

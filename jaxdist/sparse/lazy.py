@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from jaxdist.base import arguments, trees
+from jaxdist.base.abstract import also_abstract
 from jaxdist.base.trees import Leaf, Tree
 from jaxdist.sparse import rowwise
 from jaxdist.sparse.rows import RowSparse, after, at_rows, is_deferred
@@ -110,4 +111,4 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     inner = arguments.transformation("inner", inner)
     if isinstance(getattr(inner.update, "__self__", None), Lazy):
         return inner
-    return optax.GradientTransformationExtraArgs(inner.init, Lazy(inner).update)
+    return optax.GradientTransformationExtraArgs(also_abstract(inner.init), Lazy(inner).update)

@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
 
-from jaxdist.base import trees
+from jaxdist.base import meshes, trees
 from jaxdist.base.trees import Tree
 from jaxdist.sparse.lookups import Lookup, as_lookup
 
@@ -24,6 +26,7 @@ Patterns: TypeAlias = str | Sequence[str]
 _CALLS = {"jit", "pjit", "closed_call", "core_call"}
 _REMATS = {"remat2", "checkpoint"}
 _ENTRYWISE = {"convert_element_type", "copy", "name", "pvary", "reduce_precision"}
+_PLACING = {"mesh_cast", "reshard", "sharding_constraint"}  # of the table, not of its rows
 _UNKNOWN = object()
 
 
@@ -59,9 +62,16 @@ class _Table(NamedTuple):
     place: int
     through: tuple[JaxprEqn, ...] = ()
 
-    def convert(self, values: jax.Array) -> jax.Array:
+    def whole(self, values: jax.Array) -> jax.Array:
         for eqn in self.through:
-            values = eqn.primitive.bind(values, **eqn.params)
+            with eqn.ctx.manager:
+                values = eqn.primitive.bind(values, **eqn.params)
+        return values
+
+    def rows(self, values: jax.Array) -> jax.Array:
+        for eqn in (eqn for eqn in self.through if eqn.primitive.name not in _PLACING):
+            unplaced = {"sharding": None} if "sharding" in eqn.params else {}
+            values = eqn.primitive.bind(values, **eqn.params | unplaced)
         return values
 
 
@@ -116,6 +126,7 @@ class _Interpreter:
     fetch: Callable[[int, Lookup], jax.Array]
     whole: Whole
     rehearsal: bool
+    mesh: AbstractMesh = dataclasses.field(default_factory=jax.sharding.get_abstract_mesh)
 
     def run(self, program: Jaxpr | ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
         jaxpr: Any = getattr(program, "jaxpr", program)
@@ -131,9 +142,7 @@ class _Interpreter:
         return read(jaxpr.outvars)
 
     def arrays(self, values: Sequence[Value], user: str) -> list[Value]:
-        return [
-            x.convert(self.whole(x.place, user)) if isinstance(x, _Table) else x for x in values
-        ]
+        return [x.whole(self.whole(x.place, user)) if isinstance(x, _Table) else x for x in values]
 
     def _apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         name, params = eqn.primitive.name, eqn.params
@@ -147,7 +156,7 @@ class _Interpreter:
             if name in _CALLS or self.rehearsal:
                 return self.run(body, inputs)
             return self._rematerialised(eqn, body, inputs)
-        if tables and name in _ENTRYWISE:
+        if tables and name in _ENTRYWISE | _PLACING:
             return [tables[0]._replace(through=(*tables[0].through, eqn))]
         if tables and tables[0] is inputs[0] and name in ("gather", "dynamic_slice") and unknown:
             raise ValueError(
@@ -156,12 +165,23 @@ class _Interpreter:
             )
         if acts or unknown:
             return [_UNKNOWN] * len(eqn.outvars)
-        if len(tables) == 1 and tables[0] is inputs[0] and (lookup := as_lookup(eqn, inputs[1:])):
-            return [lookup.finish(tables[0].convert(self.fetch(tables[0].place, lookup)))]
+        if len(tables) == 1 and tables[0] is inputs[0]:
+            operands = [meshes.typed_as(x, P()) for x in inputs[1:]]
+            if lookup := as_lookup(eqn, operands):
+                return [self._look_up(eqn, tables[0], lookup)]
         result = eqn.primitive.bind(
             *self.arrays(inputs, name), **eqn.primitive.get_bind_params(params)
         )
         return result if eqn.primitive.multiple_results else [result]
+
+    def _look_up(self, eqn: JaxprEqn, table: _Table, lookup: Lookup) -> jax.Array:
+        # The equation may be on Auto axes where the tables' caller is on Explicit ones.
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            indices = meshes.typed_as(lookup.indices, P())
+            rows = self.fetch(table.place, lookup._replace(indices=indices))
+        result: Any = eqn.outvars[0].aval
+        found = lookup.finish(table.rows(meshes.typed_as(rows, P())))
+        return meshes.typed_as(found, result.sharding.spec)
 
     def _rematerialised(self, eqn: JaxprEqn, body: Jaxpr, inputs: list[Value]) -> list[Value]:
         def block() -> list[Value]:

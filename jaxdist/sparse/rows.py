@@ -10,7 +10,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.base import arguments, trees
+from jaxdist.base import arguments, meshes, trees
 from jaxdist.base.trees import Leaf, Tree
 
 
@@ -157,19 +157,28 @@ class Replacement(Deferred):
 
 
 class at_rows:
-    """`table.at[indices]` for `RowSparse.flat` indices, without the test for negative ones."""
+    """`table.at[indices]` for `RowSparse.flat` indices, without the test for negative ones.
+
+    On Explicit axes the table keeps its sharding, and every device has all of the rows.
+    """
 
     def __init__(self, table: jax.Array, indices: jax.Array) -> None:
-        self._at = table.at[indices]
+        self._table, self._indices = table, indices
 
     def get(self) -> jax.Array:
-        return self._at.get(mode="clip", wrap_negative_indices=False)
+        return self._apply("get", jax.P(), mode="clip")
 
     def add(self, rows: jax.Array) -> jax.Array:
-        return self._at.add(rows, mode="drop", wrap_negative_indices=False)
+        return self._apply("add", meshes.typed_spec(self._table), rows, mode="drop")
 
     def set(self, rows: jax.Array) -> jax.Array:
-        return self._at.set(rows, mode="drop", wrap_negative_indices=False)
+        return self._apply("set", meshes.typed_spec(self._table), rows, mode="drop")
+
+    def _apply(self, action: str, spec: jax.P, *rows: jax.Array, mode: str) -> jax.Array:
+        def apply(table: jax.Array, indices: jax.Array, *rows: jax.Array) -> jax.Array:
+            return getattr(table.at[indices], action)(*rows, mode=mode, wrap_negative_indices=False)
+
+        return meshes.on_auto_axes(apply, self._table, self._indices, *rows, out_specs=spec)
 
 
 def after(indices: jax.Array, reads: Tree) -> jax.Array:
@@ -217,7 +226,7 @@ def map_deferred(fn: Callable[..., Leaf], tree: Tree, *rest: Tree) -> Tree:
 def densify(update: Tree, params: Tree) -> Tree:
     def dense(leaf: Leaf, table: jax.Array) -> jax.Array:
         if isinstance(leaf, RowSparse):
-            return leaf.to_dense()
+            return trees.wide_zeros(table) + leaf
         return trees.widen(leaf.table) - trees.widen(table)
 
     return map_deferred(dense, update, params)

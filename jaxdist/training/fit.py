@@ -1,5 +1,6 @@
 """One call that trains a model across workers."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -8,7 +9,7 @@ import jax
 import optax
 
 from jaxdist.asynchronous.plan import Plan
-from jaxdist.base import arguments, trees
+from jaxdist.base import arguments, meshes, trees
 from jaxdist.base.trees import Tree
 from jaxdist.data import BatchSource, batch_source
 from jaxdist.job import Job
@@ -115,9 +116,12 @@ def fit(
     batches = batch_source(data, workers.size, per_worker_batch_size, seed)
     tolerant = optimizers.skips_nonfinite(optimizer, params)
     job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant)
+    context = jax.sharding.get_mesh()
+    if not (lockstep or context.empty):  # threads have one device each
+        job = dataclasses.replace(job, params=jax.device_get(params))
     plan = None if lockstep else Plan.of(job, workers.size, policy or StalenessPolicy())
 
-    with Reporter(steps, progress, callback) as reporter:
+    with jax.set_mesh(None), Reporter(steps, progress, callback, context) as reporter:
         checkpoints = None
         if checkpoint_dir is not None:
             checkpoints = Checkpoints(checkpoint_dir, checkpoint_every, lockstep, reporter)
@@ -134,8 +138,8 @@ def fit(
                 result = on_threads.train(
                     *resuming.with_server(run.plan, workers.devices, run), run
                 )
-    check_model(result.params)
-    return result
+        check_model(result.params)
+    return dataclasses.replace(result, params=meshes.rehomed(result.params, context))
 
 
 def _check_engine(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist.base import processes, trees
+from jaxdist.base import abstract, meshes, processes, trees
 from jaxdist.base.collectives import DEFAULT_AXIS, Group
 from jaxdist.base.trees import Tree
 from jaxdist.checkpoint import resize
@@ -20,7 +20,7 @@ from jaxdist.inspection import eval_params, metrics
 from jaxdist.job import Job, check_loss
 from jaxdist.state import find_states
 from jaxdist.training.report import Reporter, Result
-from jaxdist.training.saving import Checkpoints, check_model, stacked_like
+from jaxdist.training.saving import Checkpoints, check_model
 from jaxdist.workers import Workers
 
 _END = object()
@@ -102,12 +102,20 @@ def _starting_point(
 
 
 def _first_state(job: Job, workers: Workers, stored: Stored | None) -> Tree:
-    fresh = (job.params, job.optimizer.init(job.params))
-    if stored and stored.facts["workers"] != workers.size:
-        params, opt_state = stored.read("state", stacked_like(fresh, stored.facts["workers"]))
-        return resize(params, opt_state, workers)
-    state = workers.replicate(fresh)
-    return stored.read("state", state) if stored else state
+    if not stored:
+        return workers.replicate((job.params, job.optimizer.init(job.params)))
+    params = jax.tree.map(abstract.described, job.params)
+    like = workers.replicate((params, abstract.also_abstract(job.optimizer.init)(params)))
+    if (count := stored.facts["workers"]) == workers.size:
+        return stored.read("state", like)
+
+    def recounted(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        shape = (count, *leaf.shape[1:])
+        spec = meshes.fitted(leaf.sharding.spec, shape, workers.mesh)
+        return leaf.update(shape=shape, sharding=jax.NamedSharding(workers.mesh, spec))
+
+    params, opt_state = stored.read("state", jax.tree.map(recounted, like))
+    return resize(params, opt_state, workers)
 
 
 def _step(

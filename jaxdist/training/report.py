@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdist.asynchronous.roster import Metrics
+from jaxdist.base import meshes
 from jaxdist.base.trees import Tree
 
 
@@ -72,13 +74,14 @@ class StepRecord:
 
 
 class Reporter:
-    """Keeps the losses, and feeds the progress bar and the callback."""
+    """Keeps the losses, and feeds the progress bar and the callback, which runs under `mesh`."""
 
     def __init__(
         self,
         steps: int,
         progress: bool | None,
         callback: Callable[[StepRecord], object] | None,
+        mesh: jax.sharding.Mesh,
     ) -> None:
         from tqdm import auto, std  # on import it may warn about a notebook's widgets
 
@@ -90,7 +93,7 @@ class Reporter:
         # tqdm's monitor thread would outlive the run.
         bar = type("Bar", (auto.tqdm if progress else std.tqdm,), {"monitor_interval": 0})
         self._bar = bar(total=steps, unit="step", leave=False, disable=not progress)
-        self.callback = callback
+        self.callback, self._mesh = callback, mesh
         self._start = time.perf_counter()
         self.losses, self._loss_workers = array.array("d"), array.array("i")
 
@@ -123,7 +126,9 @@ class Reporter:
             self._bar.update(step - self._bar.n)
         if self.callback is not None:
             seconds = time.perf_counter() - self._start
-            self.callback(StepRecord(step, loss, seconds, eval_params, metrics))
+            model = functools.partial(meshes.apart_from_context, lambda _: eval_params(), None)
+            with jax.set_mesh(None if self._mesh.empty else self._mesh):
+                self.callback(StepRecord(step, loss, seconds, model, metrics))
 
     def result(self, params: Tree, opt_state: Tree, metrics: Metrics) -> Result:
         return Result(

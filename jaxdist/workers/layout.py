@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdist.base import collectives, trees
+from jaxdist.base import collectives, meshes, trees
 from jaxdist.base.collectives import DEFAULT_AXIS
-from jaxdist.base.trees import Tree
+from jaxdist.base.trees import Path, Tree
 
 LOCAL_AXIS = "workers_on_a_device"
 
@@ -23,6 +23,8 @@ class Layout:
         real_axes: All the axes that workers lie along, a vmap's included.
         aliases: The names that stand for those.
         homes: Each worker's devices.
+        explicit: The model axes that were Explicit in the mesh given.
+        seen: How `replicate` has sharded leaves, for a step whose arguments are only traced.
     """
 
     size: int
@@ -32,6 +34,8 @@ class Layout:
     real_axes: tuple[str, ...]
     aliases: dict[str, tuple[str, ...]]
     homes: np.ndarray
+    explicit: tuple[str, ...]
+    seen: dict[tuple[Path, tuple[int, ...]], P] = dataclasses.field(default_factory=dict)
 
     @property
     def model_axes(self) -> tuple[str, ...]:
@@ -39,6 +43,12 @@ class Layout:
 
     def stacked(self, spec: P) -> NamedSharding:
         return NamedSharding(self.mesh, P(self.worker_axes, *spec))
+
+    def for_caller(self, stacked: Tree) -> Tree:
+        """Under a `set_mesh` of another form of the mesh, arrays must be on that to be of use."""
+        context = jax.sharding.get_mesh()
+        same = context != self.mesh and np.array_equal(context.devices, self.mesh.devices)
+        return meshes.rehomed(stacked, context) if same else stacked
 
     def check_stacked(self, tree: Tree) -> None:
         for path, leaf in trees.by_path(tree).items():
@@ -81,8 +91,9 @@ def lay_out(count: int | None, mesh: Mesh | None, mesh_axis: str | tuple[str, ..
     axes = [mesh.axis_names.index(axis) for axis in given]
     homes = np.moveaxis(mesh.devices, axes, range(len(axes))).reshape(slots, -1)
     auto = Mesh(mesh.devices, names, axis_types=(AxisType.Auto,) * len(names))
-    per_device = size // slots
-    return Layout(size, per_device, auto, worker_axes, real, aliases, homes.repeat(per_device, 0))
+    explicit = tuple(axis for axis in mesh.explicit_axes if axis not in given)
+    homes = homes.repeat(size // slots, 0)
+    return Layout(size, size // slots, auto, worker_axes, real, aliases, homes, explicit)
 
 
 def first_devices(count: int | None) -> np.ndarray:

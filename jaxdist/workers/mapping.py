@@ -1,78 +1,151 @@
 """Compiling a step that is written for one worker to run on all."""
 
+import contextlib
 import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdist.base import collectives, trees
-from jaxdist.base.trees import Json, Tree
+from jaxdist.base import collectives, meshes, shards, trees
+from jaxdist.base.trees import Json, Leaf, Path, Tree
 from jaxdist.workers.layout import LOCAL_AXIS, Layout
+
+# For each leaf, how one worker's value is sharded; None where that is not known.
+Specs: TypeAlias = tuple[P | None, ...]
 
 # On CPU, jaxlib 0.10 drops optimization barriers before it fuses.
 _KEEP_FENCES: Json = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 def map_step(layout: Layout, step: Callable[..., Tree], donate: bool) -> Callable[..., Tree]:
-    def on_device(args: Tree, kwargs: Tree) -> Tree:
-        with collectives.aliased(layout.aliases):
-            if layout.per_device > 1:
-                return jax.vmap(step, axis_name=LOCAL_AXIS)(*args, **kwargs)
-            args, kwargs = _fenced(jax.tree.map(lambda x: x[0], (args, kwargs)))
-            return jax.tree.map(lambda x: jnp.expand_dims(x, 0), _fenced(step(*args, **kwargs)))
-
-    spec = P(layout.worker_axes)
-    # With check_vma on, stock recurrent layers and collectives under vmap fail to trace.
-    mapped = jax.shard_map(
-        on_device,
-        mesh=layout.mesh,
-        in_specs=spec,
-        out_specs=spec,
-        axis_names=frozenset(layout.worker_axes),
-        check_vma=False,
-    )
-
-    def program(shardings: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
+    def program(specs: Specs, /, *args: Tree, **kwargs: Tree) -> Tree:
         layout.check_stacked((*args, kwargs))
-        result = mapped(args, kwargs)
-        return _sharded_as_before(result, args[0], shardings) if shardings else result
+        return _on_all_workers(layout, step, specs, (args, kwargs))
 
     program.__name__ = getattr(step, "__name__", "step")
-    jit = functools.partial(
-        jax.jit,
-        program,
-        static_argnums=0,
-        donate_argnums=(1,) if donate else (),
-        out_shardings=None if layout.model_axes else layout.stacked(P()),
-    )
+    jit = functools.partial(jax.jit, program, static_argnums=0, donate_argnums=(1,) * donate)
     on_cpu = layout.mesh.devices.flat[0].platform == "cpu"
-    jitted, nested = jit(compiler_options=_KEEP_FENCES if on_cpu else None), jit()
+    outermost = functools.partial(jit, compiler_options=_KEEP_FENCES if on_cpu else None)
+    own = outermost(out_shardings=None if layout.model_axes else layout.stacked(P()))
+    in_context, nested = outermost(), jit()
 
-    def in_mesh(fn: Callable[..., Tree]) -> Callable[..., Tree]:
-        @functools.wraps(step)
-        def call(*args: Tree, **kwargs: Tree) -> Tree:
-            shardings = _model_shardings(layout, args[0]) if layout.model_axes and args else None
-            if _is_traced(args):
-                return nested(shardings, *args, **kwargs)  # no set_mesh or options in a jit
-            with jax.set_mesh(layout.mesh):
-                return fn(shardings, *args, **kwargs)
+    def call(lower: bool, /, *args: Tree, **kwargs: Tree) -> Tree:
+        specs = _specs_of(layout, (args, kwargs)) if layout.model_axes else ()
+        context = jax.sharding.get_abstract_mesh()
+        if meshes.is_traced((args, kwargs)):
+            return nested(specs, *args, **kwargs)  # no set_mesh or options in a jit
+        if context.explicit_axes and _is_form_of(jax.sharding.get_mesh(), layout.mesh):
+            return (in_context.lower if lower else in_context)(specs, *args, **kwargs)
+        with jax.set_mesh(layout.mesh):
+            result = (own.lower if lower else own)(specs, *args, **kwargs)
+        return result if lower or context.empty else layout.for_caller(result)
 
-        return call
+    @functools.wraps(step)
+    def run(*args: Tree, **kwargs: Tree) -> Tree:
+        return call(False, *args, **kwargs)
 
-    run = in_mesh(jitted)
-    run.__dict__["lower"] = in_mesh(jitted.lower)
+    run.__dict__["lower"] = functools.partial(call, True)
     return run
 
 
-def _model_shardings(layout: Layout, tree: Tree) -> tuple[NamedSharding | None, ...]:
-    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(tree))
-    return tuple(
-        s if isinstance(s, NamedSharding) and s.mesh == layout.mesh else None for s in shardings
+def _is_form_of(mesh: jax.sharding.Mesh, other: jax.sharding.Mesh) -> bool:
+    return mesh.axis_names == other.axis_names and np.array_equal(mesh.devices, other.devices)
+
+
+def _specs_of(layout: Layout, given: Tree) -> Specs:
+    def spec(leaf: Leaf, path: Path | None = None) -> P | None:
+        if not isinstance(leaf, jax.core.Tracer):
+            sharding = meshes.named_sharding(leaf)
+            return _within(sharding.spec, leaf.ndim, layout.model_axes) if sharding else None
+        if jax.typeof(leaf).sharding.mesh.explicit_axes:
+            return _within(meshes.typed_spec(leaf), leaf.ndim, layout.model_axes)
+        own = {key: s for key, s in layout.seen.items() if key[1] == leaf.shape[1:]}
+        return shards.look_up(own, path or (), leaf.shape[1:])
+
+    leaves = jax.tree.leaves(given)
+    return tuple(map(spec, leaves, *([trees.paths(given)] if meshes.is_traced(leaves) else [])))
+
+
+@functools.cache
+def _within(stacked: P, ndim: int, model_axes: tuple[str, ...]) -> P | None:
+    spec = P(*(*stacked, *[None] * ndim)[1:ndim])
+    return spec if set(meshes.axes_in(spec)) <= set(model_axes) else None
+
+
+def _on_all_workers(layout: Layout, step: Callable[..., Tree], specs: Specs, given: Tree) -> Tree:
+    """The map is on Auto axes, since jax 0.10 gathers what passes through one on Explicit axes."""
+    context, auto = jax.sharding.get_abstract_mesh(), layout.mesh.abstract_mesh
+    leaves = jax.tree.leaves(given)
+    named = zip(trees.paths(given), leaves, specs, strict=False)
+    hints = {(path, x.shape[1:]): spec for path, x, spec in named if spec is not None}
+    typed: list[P] = []
+
+    def on_worker(args: Tree, kwargs: Tree) -> Tree:
+        if not layout.explicit:
+            return step(*args, **kwargs)
+        return _on_explicit_axes(step, (args, kwargs), specs, layout.explicit, typed)
+
+    def on_device(given: Tree) -> Tree:
+        if layout.per_device > 1:
+            return jax.vmap(on_worker, axis_name=LOCAL_AXIS)(*given)
+        result = on_worker(*_fenced(jax.tree.map(lambda x: x[0], given)))
+        return jax.tree.map(lambda x: jnp.expand_dims(x, 0), _fenced(result))
+
+    stacked = P(layout.worker_axes)
+    with (
+        jax.sharding.use_abstract_mesh(auto),
+        collectives.aliased(layout.aliases),
+        shards.hinted(hints),
+    ):
+        given = jax.tree.map(lambda leaf: meshes.typed_as(leaf, P()), given)
+        # With check_vma on, stock recurrent layers and collectives under vmap fail to trace.
+        result = jax.shard_map(
+            on_device,
+            mesh=layout.mesh,
+            in_specs=stacked,
+            out_specs=stacked,
+            axis_names=frozenset(layout.worker_axes),
+            check_vma=False,
+        )(given)
+        leaves, structure = jax.tree.flatten(result)
+        kept = typed or _specs_as_before(result, given, specs)
+        leaves = [
+            x if spec is None else jax.lax.with_sharding_constraint(x, layout.stacked(spec))
+            for x, spec in zip(leaves, kept, strict=True)
+        ]
+    if context.explicit_axes:
+        full = [layout.stacked(spec or P()).spec for spec in kept]
+        leaves = jax.sharding.reshard(
+            leaves, [meshes.only(spec, context.explicit_axes) for spec in full]
+        )
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _on_explicit_axes(
+    step: Callable[..., Tree], given: Tree, specs: Specs, axes: tuple[str, ...], typed: list[P]
+) -> Tree:
+    """Also puts the results' specs in `typed`. A step that is written for Auto axes gets those."""
+
+    def run(given: Tree) -> Tree:
+        result = step(*given[0], **given[1])
+        if not auto_axes:
+            typed.extend(map(meshes.typed_spec, jax.tree.leaves(result)))
+        return result
+
+    auto_axes = set(jax.sharding.get_abstract_mesh().auto_axes) - set(axes)
+    types = jax.tree.unflatten(
+        jax.tree.structure(given), [meshes.only(s or P(), axes) for s in specs]
     )
+    try:
+        return jax.sharding.explicit_axes(run, axes=axes, in_sharding=(types,))(given)
+    except Exception:
+        with contextlib.suppress(Exception):
+            return step(*given[0], **given[1])
+        raise
 
 
 def _fenced(tree: Tree) -> Tree:
@@ -80,26 +153,23 @@ def _fenced(tree: Tree) -> Tree:
     return trees.map_floats(jax.lax.optimization_barrier, tree)
 
 
-def _is_traced(args: Tree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
+def _specs_as_before(result: Tree, given: Tree, specs: Specs) -> list[P | None]:
+    """New state keeps the shardings of the argument that it is like, which XLA would not see to."""
 
+    def outline(tree: Tree) -> Tree:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, [np.shape(leaf) for leaf in leaves]
 
-def _sharded_as_before(result: Tree, state: Tree, shardings: tuple[Tree, ...]) -> Tree:
-    """Pins the new state in `result` to the old one's shardings, which XLA would not keep."""
-    leaves = jax.tree.leaves(state)
-    structure: Tree = jax.tree.structure(state)
+    known, rest = [], iter(specs)
+    for number, argument in enumerate(given[0] if specs else ()):
+        own = [next(rest) for _ in jax.tree.leaves(argument)]
+        if number == 0 or any(spec and meshes.axes_in(spec) for spec in own):
+            known.append((outline(argument), own))
 
-    def is_state(node: Tree) -> bool:
-        new_leaves, new_structure = jax.tree.flatten(node)
-        shapes = [np.shape(leaf) for leaf in new_leaves]
-        return structure == new_structure and shapes == [np.shape(leaf) for leaf in leaves]
+    def specs_for(node: Tree) -> list[P | None] | None:
+        return next((own for like, own in known if like == outline(node)), None)
 
-    def pin(node: Tree) -> Tree:
-        if not is_state(node):
-            return node
-        pairs = zip(jax.tree.leaves(node), shardings, strict=True)
-        return structure.unflatten(
-            jax.lax.with_sharding_constraint(x, s) if s else x for x, s in pairs
-        )
-
-    return jax.tree.map(pin, result, is_leaf=is_state)
+    nodes = jax.tree.leaves(result, is_leaf=lambda node: specs_for(node) is not None)
+    return [
+        spec for node in nodes for spec in specs_for(node) or [None] * len(jax.tree.leaves(node))
+    ]

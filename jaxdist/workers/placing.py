@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
-from jaxdist.base import processes, trees
+from jaxdist.base import abstract, meshes, processes, trees
 from jaxdist.base.trees import Leaf, Path, Tree
 from jaxdist.state import find_states
 from jaxdist.workers.layout import Layout
@@ -19,7 +20,14 @@ def replicate(layout: Layout, tree: Tree, specs: Tree | None) -> Tree:
     states = find_states(tree)
     if any(state.stacked for state in states):
         raise ValueError("This state is already stacked over workers. Replicate it only once.")
-    specs = model_specs(tree, specs, layout.model_axes)
+    specs = model_specs(tree, specs, layout)
+    shapes = abstract.shapes(lambda tree: trees.keep_dtypes(tree, tree), tree)
+    pairs = zip(trees.by_path(shapes).items(), jax.tree.leaves(specs), strict=True)
+    layout.seen.update(
+        {(path, x.shape): meshes.fitted(spec, x.shape, layout.mesh) for (path, x), spec in pairs}
+    )
+    if abstract.is_abstract(tree):
+        return jax.tree.map(functools.partial(_described, layout), shapes, specs)
 
     def stack(path: Path, leaf: jax.Array) -> jax.Array:
         if trees.is_key(leaf) and not any(state.holds(path, "shared") for state in states):
@@ -31,10 +39,35 @@ def replicate(layout: Layout, tree: Tree, specs: Tree | None) -> Tree:
 
     shardings = jax.tree.map(lambda spec: NamedSharding(layout.mesh, spec), specs)
     if layout.mesh.is_multi_process:
-        tree = jax.tree.map(processes.put_everywhere, processes.from_first(tree), shardings)
+        with jax.set_mesh(None):
+            tree = jax.tree.map(processes.put_everywhere, processes.from_first(tree), shardings)
     with jax.set_mesh(layout.mesh):
         tree = jax.device_put(tree, shardings)
         return jax.jit(stack_all, out_shardings=jax.tree.map(layout.stacked, specs))(tree)
+
+
+def _described(layout: Layout, leaf: Leaf, spec: P) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(
+        (layout.size, *leaf.shape), leaf.dtype, sharding=layout.stacked(spec)
+    )
+
+
+def place(layout: Layout, stacked: Tree, specs: Tree | None) -> Tree:
+    """Each process has the whole of its own workers' arrays."""
+    shardings: Tree = layout.stacked(P())
+    if specs is not None:
+        own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x)[1:], "f4"), stacked)
+        shardings = jax.tree.map(layout.stacked, model_specs(own, specs, layout))
+    if not layout.mesh.is_multi_process:
+        return jax.device_put(stacked, shardings)
+    stacked = jax.device_get(stacked)
+    shapes = jax.tree.map(lambda x: (layout.size, *np.shape(x)[1:]), stacked)
+    return jax.tree.map(
+        jax.make_array_from_process_local_data,
+        jax.tree.broadcast(shardings, stacked),
+        stacked,
+        shapes,
+    )
 
 
 def split(batch: Tree, count: int) -> Tree:

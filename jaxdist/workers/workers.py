@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import jax
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
-from jaxdist.base import arguments, processes, trees
+from jaxdist.base import arguments
 from jaxdist.base.collectives import DEFAULT_AXIS
 from jaxdist.base.trees import Tree
+from jaxdist.inspection import merged
 from jaxdist.workers import placing
 from jaxdist.workers.layout import first_devices, lay_out
 from jaxdist.workers.mapping import map_step
@@ -22,14 +22,15 @@ class Workers:
     Args:
         n: The number of workers: a multiple of the device count or, without `mesh`, fewer.
             The default is one a device.
-        mesh: A mesh whose other axes shard each worker's model.
+        mesh: A mesh whose other axes shard each worker's model. A step sees those as Auto or
+            Explicit, as they are there.
         mesh_axis: The axis of `mesh` that workers lie along, or several for nested optimizers.
 
     Attributes:
         size: The number of workers.
         axis_name: The name to give to your own collectives. It is a pair of names when workers
             outnumber devices. jaxdist's default `axis_name` works in every layout.
-        mesh: The mesh in use, with Auto axes.
+        mesh: The mesh in use, with Auto axes. Under `jax.set_mesh`, results are on that mesh.
         local: The numbers of the workers that this process feeds: all, without `jax.distributed`.
         devices: Each worker's device, or the first of those that its model is sharded over.
 
@@ -66,26 +67,29 @@ class Workers:
 
         Args:
             tree: Parameters, optimizer state, a `TrainState`: any tree of arrays and numbers.
+                If it has a `ShapeDtypeStruct`, nothing is built, and the result is such structs
+                with shardings: something for `checkpoint.restore` or `lower` to take.
             specs: How to shard the model over the mesh's other axes: `PartitionSpec`s without the
                 worker axis, for `tree` or for just its parameters, in which case optimizer state
                 is sharded like them. By default, arrays keep the sharding they have.
         """
-        return placing.replicate(self._layout, tree, specs)
+        return self._layout.for_caller(placing.replicate(self._layout, tree, specs))
 
-    def shard(self, batch: Tree) -> Tree:
+    def shard(self, batch: Tree, *, specs: Tree | None = None) -> Tree:
         """Splits each array's first axis between the workers: [p * b, ...] becomes [p, b, ...].
 
         Under `jax.distributed`, each process passes the examples of its own `local` workers.
-        """
-        return self.place(placing.split(batch, len(self.local)))
 
-    def place(self, stacked: Tree) -> Tree:
+        Args:
+            batch: A tree of arrays.
+            specs: How to shard one worker's [b, ...] over the model axes: a `PartitionSpec` for
+                every leaf, such as `P("fsdp")`, or a tree of them. By default it is not.
+        """
+        return self.place(placing.split(batch, len(self.local)), specs=specs)
+
+    def place(self, stacked: Tree, *, specs: Tree | None = None) -> Tree:
         """Puts arrays that already have an axis of the `local` workers on their devices."""
-        if self.mesh.is_multi_process:
-            return jax.make_array_from_process_local_data(
-                self._layout.stacked(P()), jax.device_get(stacked)
-            )
-        return jax.device_put(stacked, self._layout.stacked(P()))
+        return self._layout.for_caller(placing.place(self._layout, stacked, specs))
 
     def map(self, step: Callable[..., Tree], *, donate: bool = True) -> Callable[..., Tree]:
         """Returns `step`, written for one worker, compiled to run on all of them.
@@ -103,8 +107,7 @@ class Workers:
     def consensus(self, tree: Tree) -> Tree:
         """Drops the worker axis: the mean of floats, and worker 0's value of anything else."""
         self._layout.check_stacked(tree)
-        with jax.set_mesh(self.mesh):
-            return processes.local_copy(trees.merge_workers(tree))
+        return merged(tree)
 
 
 def spread(count: int | None) -> Workers:

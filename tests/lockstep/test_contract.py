@@ -123,8 +123,9 @@ def test_a_local_step_under_vmap_of_sharded_state_has_no_collective(case, kind):
     placed = jax.NamedSharding(mesh, jax.P("workers"))
     step = jax.jit(jax.vmap(training_step(tx), axis_name="workers"), out_shardings=placed)
     params, state = jax.device_put(stack((start, tx.init(start)), WORKERS), placed)
-    found = collectives_in(step, params, state, jax.device_put(targets[0], placed))
+    with jax.set_mesh(mesh if mesh.explicit_axes else None):
+        found = collectives_in(step, params, state, jax.device_put(targets[0], placed))
+        for target in targets:
+            params, state = step(params, state, jax.device_put(target, placed))
     assert {guarded for _, _, guarded in found} == {True}
-    for target in targets:
-        params, state = step(params, state, jax.device_put(target, placed))
     np.testing.assert_allclose(as_flat(params), x, atol=2e-5)
