@@ -8,6 +8,7 @@ nav:
   - Choosing a method: index.md
   - Methods: methods.md
   - Workers and fit: workers.md
+  - Sharded models: sharding.md
   - Compression: compression.md
   - Sparse tables: sparse.md
   - Lock-free Hogwild: hogwild.md

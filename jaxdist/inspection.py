@@ -43,7 +43,7 @@ def eval_params(opt_state: Tree, params: Tree) -> Tree:
 def merged(tree: Tree, stacked: int = 1, dtypes: tuple[np.dtype, ...] = ()) -> Tree:
     """`tree` without its worker axes, sharded over the others as it was."""
     merge = functools.partial(_merged, stacked=stacked, dtypes=dtypes)
-    if meshes.is_traced(tree):
+    if meshes.is_traced(tree) or meshes.context_mesh() is None:
         specs = jax.tree.map(lambda x: jax.P(*tuple(meshes.typed_spec(x))[stacked:]), tree)
         return meshes.on_auto_axes(merge, tree, out_specs=specs)
     return meshes.apart_from_context(lambda tree: processes.local_copy(merge(tree)), tree)

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxdist.base import trees
 from jaxdist.base.trees import Leaf, Tree
 
 
@@ -65,6 +66,14 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def context_mesh() -> Mesh | None:
+    """The mesh of `jax.set_mesh`, which may be empty; None inside a jit, where JAX withholds it."""
+    try:
+        return jax.sharding.get_mesh()
+    except ValueError:
+        return None
+
+
 def as_auto(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
@@ -89,6 +98,19 @@ def rehomed(tree: Tree, mesh: Mesh) -> Tree:
         return jax.device_put(leaf, target(leaf)) if isinstance(leaf, jax.Array) else leaf
 
     return tree if mesh.empty else jax.tree.map(move, tree)
+
+
+def off_mesh(tree: Tree) -> Tree:
+    """`tree` on the host, or if it holds keys, on no device in particular."""
+
+    def move(leaf: Leaf) -> Leaf:
+        if not trees.is_key(leaf):
+            return jax.device_get(leaf)
+        data = jax.device_get(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(data, dtype=leaf.dtype)
+
+    with jax.set_mesh(None):
+        return jax.tree.map(move, tree)
 
 
 def apart_from_context(fn: Callable[[Tree], Tree], tree: Tree) -> Tree:

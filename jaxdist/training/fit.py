@@ -115,10 +115,10 @@ def fit(
         )
     batches = batch_source(data, workers.size, per_worker_batch_size, seed)
     tolerant = optimizers.skips_nonfinite(optimizer, params)
-    job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant)
     context = jax.sharding.get_mesh()
-    if not (lockstep or context.empty):  # threads have one device each
-        job = dataclasses.replace(job, params=jax.device_get(params))
+    if not context.empty:  # a step cannot close over arrays of that mesh, and threads have none
+        key, params = meshes.off_mesh(key), params if lockstep else meshes.off_mesh(params)
+    job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant)
     plan = None if lockstep else Plan.of(job, workers.size, policy or StalenessPolicy())
 
     with jax.set_mesh(None), Reporter(steps, progress, callback, context) as reporter:

@@ -46,9 +46,10 @@ class Layout:
 
     def for_caller(self, stacked: Tree) -> Tree:
         """Under a `set_mesh` of another form of the mesh, arrays must be on that to be of use."""
-        context = jax.sharding.get_mesh()
-        same = context != self.mesh and np.array_equal(context.devices, self.mesh.devices)
-        return meshes.rehomed(stacked, context) if same else stacked
+        context = meshes.context_mesh()
+        if context is None or not np.array_equal(context.devices, self.mesh.devices):
+            return stacked
+        return stacked if context == self.mesh else meshes.rehomed(stacked, context)
 
     def check_stacked(self, tree: Tree) -> None:
         for path, leaf in trees.by_path(tree).items():

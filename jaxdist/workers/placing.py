@@ -58,6 +58,9 @@ def place(layout: Layout, stacked: Tree, specs: Tree | None) -> Tree:
     if specs is not None:
         own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x)[1:], "f4"), stacked)
         shardings = jax.tree.map(layout.stacked, model_specs(own, specs, layout))
+    if meshes.is_traced(stacked) and meshes.traced_mesh(stacked).explicit_axes:
+        shardings = jax.tree.broadcast(shardings, stacked)
+        return jax.tree.map(lambda x, s: meshes.typed_as(x, s.spec), stacked, shardings)
     if not layout.mesh.is_multi_process:
         return jax.device_put(stacked, shardings)
     stacked = jax.device_get(stacked)

@@ -84,6 +84,26 @@ def long_run(folder, workers="2"):
     return [*np.ravel(result.params["table"]).tolist(), *result.losses.tolist()]
 
 
+def sharded(folder):
+    """Each of two workers has half of its model in either process."""
+    by_process = np.reshape(sorted(jax.devices(), key=lambda d: d.process_index), (2, 2))
+    workers = jaxdist.Workers(mesh=jax.sharding.Mesh(by_process.T, ("workers", "model")))
+    tx = jaxdist.synchronous(optax.identity(), codec=codecs.top_k(0.5))
+    params, specs = {"w": np.zeros(4, "f4")}, {"w": jax.P("model")}
+    grads = workers.place({"w": np.float32([[1, 2, 4, 3], [8, 6, 2, 4]])}, specs=specs)
+
+    @workers.map
+    def step(state, grads):
+        return tx.update(grads, state[1])
+
+    state = step(workers.replicate((params, tx.init(params)), specs=specs), grads)
+    jaxdist.checkpoint.save(folder, state)
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), state)
+    mean, state = jaxdist.checkpoint.restore(folder, workers.replicate(like, specs=specs))
+    own = jaxdist.eval_params(state, mean)["w"].addressable_data(0)
+    return [own.tolist(), jaxdist.metrics(state)["bytes_sent"]]
+
+
 if __name__ == "__main__":
     program, address, rank, *arguments = sys.argv[1:]
     network.join_jax(address, int(rank))

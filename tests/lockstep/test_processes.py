@@ -14,6 +14,7 @@ import process_programs
 import pytest
 
 from jaxdist import checkpoint
+from jaxdist.checkpoint.series import OF_SAVE, Series
 
 ROOT = pathlib.Path(__file__).parents[2]
 pytestmark = [
@@ -78,6 +79,14 @@ def test_processes_resume_with_more_workers(tmp_path):
     got, other = results(pair("long_run", tmp_path, 4))
     assert got == other and len(got) == 32 + 84 * 2 + 6 * 4
     assert got[32 : 32 + 84 * 2] == first.losses.tolist()
+
+
+def test_a_model_sharded_over_processes_is_summed_saved_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+    assert results(pair("sharded", tmp_path)) == [[[4, 1], 24], [[2, 2], 24]]
+    Series(tmp_path, OF_SAVE).open(
+        1
+    ).verify()  # in one process and on the host, the checksums are the same
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):

@@ -2,6 +2,10 @@
 
 import contextlib
 import functools
+import os
+import pathlib
+import subprocess
+import sys
 
 import chex
 import jax
@@ -262,3 +266,14 @@ def test_such_a_leaf_is_encoded_in_pieces(codec, monkeypatch):
     update, state = jax.jit(tx.update)(grads, tx.init(grads))
     np.testing.assert_array_equal(update, np.where(abs(grads) == 5, grads, 0))
     np.testing.assert_array_equal(update + state.feedback[0].residual, grads)
+
+
+@pytest.mark.slow
+def test_eight_devices_a_worker():
+    """A process has its devices from the start, so this takes one of its own."""
+    code = (
+        "import jax; jax.config.update('jax_num_cpu_devices', 16); import test_sharded_sum as t\n"
+    )
+    code += "for name in t.CODECS: t.assert_one_message(name, model=8)"
+    path = os.pathsep.join(map(str, pathlib.Path(__file__).parents[:2]))
+    subprocess.run([sys.executable, "-c", code], env={**os.environ, "PYTHONPATH": path}, check=True)

@@ -76,3 +76,16 @@ def test_matrix_factorisation_finds_planted_tastes(tmp_path):
         "Line 4901"
         in python(EXAMPLES / "matrix_factorisation.py", tmp_path / "data", check=False).stderr
     )
+
+
+@pytest.mark.slow
+def test_pretraining_resumes_to_the_unbroken_result(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+
+    def held_out(steps, *options):
+        return figure(
+            "held-out loss", python(EXAMPLES / "pretraining.py", "--steps", steps, *options).stdout
+        )
+
+    early, resumed = (held_out(steps, "--checkpoints", tmp_path / "run") for steps in (23, 50))
+    assert resumed == held_out(50) < min(early, 2.9)

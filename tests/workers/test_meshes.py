@@ -95,8 +95,8 @@ def test_a_step_written_for_auto_axes_runs_on_an_explicit_mesh():
 @each_kind
 @pytest.mark.parametrize("protocol", ["synchronous", "parameter_server", "asynchronous"])
 def test_fit_under_the_users_mesh(kind, protocol, tmp_path):
-    def loss(w, x):
-        return ((w - x.mean()) ** 2).sum() / 2
+    def loss(w, x, key):
+        return ((w - x.mean()) ** 2).sum() / 2 + jax.random.uniform(key)
 
     mesh, seen = grid(kind), []
     tx = jaxdist.local_sgd(optax.sgd(0.5), sync_every=1, codec=codecs.cast("float16"))
@@ -109,7 +109,9 @@ def test_fit_under_the_users_mesh(kind, protocol, tmp_path):
     with jax.set_mesh(mesh):
         w = jax.device_put(np.zeros((8, 2), "f4"), P("model"))
         for steps in (2, 3):
-            result = jaxdist.fit(loss, w, tx, np.full(8, 8.0), steps=steps, **options)
+            result = jaxdist.fit(
+                loss, w, tx, np.full(8, 8.0), steps=steps, key=jax.random.key(0), **options
+            )
         assert (result.params - w).mean() == 7 >= seen[-1] >= 6
     assert shard_shape(result.params) == ((2, 2) if protocol == "synchronous" else (8, 2))
 
@@ -264,3 +266,17 @@ def test_no_device_and_no_host_holds_a_whole_leaf(method):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < params.nbytes / 10
+
+
+@pytest.mark.parametrize("in_context", [False, True])
+def test_everything_but_replicate_works_inside_a_jit(in_context):
+    with jax.set_mesh(grid(EXPLICIT) if in_context else None):
+        workers, tx = jaxdist.Workers(mesh=grid(EXPLICIT)), jaxdist.diloco(ADAM, sync_every=2)
+        params, state = workers.replicate((np.ones(8), tx.init(np.ones(8))), specs=P("model"))
+
+        @jax.jit
+        def evaluate(x):
+            sums = workers.map(jnp.sum, donate=False)(workers.shard(x, specs=P("model")))
+            return workers.consensus(sums) + jaxdist.eval_params(state, params).sum()
+
+        assert evaluate(np.ones((8, 3))) == 12 + 8
