@@ -1,6 +1,8 @@
 """Carrying on from a checkpoint: the same run, a longer one, and one with other workers."""
 
+import functools
 import itertools
+import threading
 
 import chex
 import jax.numpy as jnp
@@ -48,6 +50,18 @@ def test_the_same_call_resumes_and_a_longer_one_goes_on(tmp_path, name):
         assert 1 not in seen
     with pytest.raises(ValueError, match="past the end"):
         fit(name, steps=4, checkpoint_dir=tmp_path)
+
+
+def in_equal_shares(batch, steps, workers):
+    """Data that never ends, since a worker whose data does hands its work in before the save."""
+    all_done = threading.Barrier(workers)
+
+    def data(worker_id, start_step):
+        yield from [np.float32(batch)] * steps
+        all_done.wait(60)
+        yield from itertools.repeat(np.float32(batch))
+
+    return {"data": data, "steps": steps, "workers": workers}
 
 
 GRADS = np.random.default_rng(0).normal(size=(6, 4, 8)).astype("f4")
@@ -124,7 +138,7 @@ def test_other_workers_keep_the_steps_since_the_last_exchange(
     tmp_path, tx, protocol, steps, expected
 ):
     options = {"protocol": protocol, "checkpoint_dir": tmp_path}
-    fit_slope(tx, [-1] * 4, steps=4, workers=4, **options)
+    jaxdist.fit(jnp.dot, 0.0, tx, **in_equal_shares(-1, 4, 4), **options)
     for _ in range(2):
         assert fit_slope(tx, steps=steps, workers=2, **options).params == pytest.approx(expected)
 
@@ -152,14 +166,13 @@ class SummingLocally(jaxdist.LocalOptimizerRule):
     [jaxdist.from_rule(Summing(), codec=codecs.top_k(0.5)), jaxdist.from_rule(SummingLocally(SGD))],
 )
 def test_a_rule_that_sums_gets_what_was_held_back_once(tmp_path, tx, protocol):
-    def train(grads, **options):
-        options = {"protocol": protocol, "checkpoint_dir": tmp_path, **options}
-        return jaxdist.fit(jnp.dot, jnp.zeros(2), tx, lambda *_: np.float32(grads), **options)
-
-    train([[4, 1]], steps=1, workers=2)
-    # Apart, the first run's two steps count towards the eight.
+    train = functools.partial(
+        jaxdist.fit, jnp.dot, jnp.zeros(2), tx, protocol=protocol, checkpoint_dir=tmp_path
+    )
+    train(**in_equal_shares([4, 1], 1, 2))
     with pytest.warns(UserWarning, match="ran out of data"):
-        assert train([[0, 0]], steps=3, workers=4).params.tolist() == [-8, -2]
+        result = train(lambda *_: np.zeros((1, 2), "f4"), steps=3, workers=4)
+    assert result.params.tolist() == [-8, -2]
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
