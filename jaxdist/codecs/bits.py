@@ -4,10 +4,13 @@ Collectives get integers because XLA on CPU widens small floats before it sends 
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdist.base.trees import Tree
@@ -17,23 +20,39 @@ def word_count(size: int, bits: int) -> int:
     return -(-size * bits // 32)
 
 
-def pad_to(values: jax.Array, size: int) -> jax.Array:
-    return jnp.pad(values, (0, size - values.size))
+def rows(values: jax.Array, length: int) -> jax.Array:
+    """A vector as rows of `length`, the last one filled up with zeros."""
+    missing = -values.size % length
+    return (jnp.pad(values, (0, missing)) if missing else values).reshape(-1, length)
+
+
+def cut(tree: Tree, starts: Sequence[int], lengths: Sequence[int]) -> list[Tree]:
+    """Slices every array of `tree` along its first axis, at offsets that are hidden from XLA.
+
+    It compiles identical kernels only once. With constant offsets, every kernel that reads a
+    slice, such as the optimizer's, would be different for each leaf.
+    """
+    arrays, structure = jax.tree.flatten(tree)
+    if len(set(lengths)) == len(lengths) or max(starts) + max(lengths) >= 2**31:
+        spans = zip(starts, lengths, strict=True)  # nothing to share, or too far to index
+        return [structure.unflatten(x[at : at + length] for x in arrays) for at, length in spans]
+    take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+    spans = zip(lax.optimization_barrier([np.int32(at) for at in starts]), lengths, strict=True)
+    return [structure.unflatten(take(x, at, length) for x in arrays) for at, length in spans]
 
 
 def pack(codes: jax.Array, bits: int) -> jax.Array:
-    """Puts entry `plane * words + w` in field `plane` of word w, a layout that vectorises."""
-    words = word_count(codes.size, bits)
-    planes = (codes[plane * words : (plane + 1) * words] for plane in range(32 // bits))
-    fields = (
-        pad_to(plane.astype(jnp.uint32), words) << (i * bits) for i, plane in enumerate(planes)
-    )
-    return functools.reduce(jnp.bitwise_or, fields)
+    """Neighbours share a word. As a reduction, this is not recomputed by those who unpack it."""
+    fields = rows(codes.astype(jnp.uint32), 32 // bits) << _shifts(bits)
+    return fields.sum(1, dtype=jnp.uint32)
 
 
 def unpack(words: jax.Array, bits: int, size: int) -> jax.Array:
-    shifts = jnp.arange(0, 32, bits, dtype=jnp.uint32)
-    return ((words[None] >> shifts[:, None]) & (2**bits - 1)).reshape(-1)[:size]
+    return ((words[:, None] >> _shifts(bits)) & (2**bits - 1)).reshape(-1)[:size]
+
+
+def _shifts(bits: int) -> jax.Array:
+    return jnp.arange(32 // bits, dtype=jnp.uint32)[None] * bits
 
 
 def to_words(message: Tree) -> jax.Array:
@@ -42,13 +61,13 @@ def to_words(message: Tree) -> jax.Array:
 
 
 def from_words(words: jax.Array, like: Tree) -> Tree:
-    leaves, start = [], 0
-    for leaf in jax.tree.leaves(like):
-        size = math.prod(leaf.shape)
-        end = start + word_count(size, _width(leaf.dtype))
-        leaves.append(_leaf_from_words(words[start:end], leaf.dtype, size).reshape(leaf.shape))
-        start = end
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    shapes, structure = jax.tree.flatten(like)
+    lengths = [word_count(math.prod(x.shape), _width(x.dtype)) for x in shapes]
+    pieces = cut(words, [0, *itertools.accumulate(lengths)][:-1], lengths)
+    return structure.unflatten(
+        _leaf_from_words(piece, x.dtype, math.prod(x.shape)).reshape(x.shape)
+        for piece, x in zip(pieces, shapes, strict=True)
+    )
 
 
 def _width(dtype: jnp.dtype) -> int:
@@ -59,12 +78,19 @@ def _leaf_to_words(leaf: jax.Array) -> jax.Array:
     bits = _width(leaf.dtype)
     if bits >= 32:
         return lax.bitcast_convert_type(leaf, jnp.uint32).reshape(-1)
-    return pack(leaf if bits == 1 else lax.bitcast_convert_type(leaf, f"uint{bits}"), bits)
+    codes = leaf if bits == 1 else lax.bitcast_convert_type(leaf, f"uint{bits}")
+    if bits == 16:  # two halves are joined on the fly, where `pack` would need a buffer
+        low, high = rows(codes, 2).reshape(2, -1).astype(jnp.uint32)
+        return low | high << 16
+    return pack(codes, bits)
 
 
 def _leaf_from_words(words: jax.Array, dtype: jnp.dtype, size: int) -> jax.Array:
     bits = _width(dtype)
     if bits >= 32:
         return lax.bitcast_convert_type(words if bits == 32 else words.reshape(size, 2), dtype)
-    codes = unpack(words, bits, size)
+    if bits == 16:
+        codes = (words[None] >> _shifts(16).T).reshape(-1)[:size]
+    else:
+        codes = unpack(words, bits, size)
     return codes != 0 if bits == 1 else lax.bitcast_convert_type(codes.astype(f"uint{bits}"), dtype)

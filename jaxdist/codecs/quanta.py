@@ -40,6 +40,7 @@ class Threshold(Codec):
         quantum, reached = jnp.float32(self.value or 0), jnp.int32(-1)
         return ThresholdState(quantum, reached, jnp.float32(0), jnp.int32(0), jnp.int32(0))
 
+    @jax.jit(static_argnums=0)  # traced once, also to find the shape of a message
     def encode(self, values: jax.Array, state: Tree, key: jax.Array) -> tuple[Tree, Tree]:
         size, room = values.size, self._room(values.size)
         quantum = self._adapt(state, size) if self.value else self._calibrate(values, key)

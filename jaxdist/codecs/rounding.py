@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxdist.base import arguments
 from jaxdist.base.trees import Tree
@@ -24,20 +25,27 @@ class Quantize(Codec):
         return 2 ** (self.width - 1) - 1
 
     def encode(self, values: jax.Array, state: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        blocks = _blocks(values)
-        scales = jnp.abs(blocks).max(1, keepdims=True)
-        levels = jnp.round(blocks / jnp.where(scales > 0, scales, 1) * self._top)
-        codes = (levels + self._top).astype(jnp.uint8).reshape(-1)[: values.size]
-        return (bits.pack(codes, self.width), scales), state
+        maxima = _block_maxima(values)
+        scales = _for_each_entry(maxima, values.size)
+        levels = jnp.round(values * (1 / jnp.where(scales > 0, scales, 1)) * self._top)
+        return (bits.pack((levels + self._top).astype(jnp.int32), self.width), maxima), state
 
     def decode(self, message: Tree, size: int) -> jax.Array:
-        words, scales = message
-        levels = bits.unpack(words, self.width, size).astype(jnp.float32) - self._top
-        return (_blocks(levels) / self._top * scales).reshape(-1)[:size]
+        words, maxima = message
+        levels = bits.unpack(words, self.width, size).astype(jnp.int32) - self._top
+        return levels.astype(jnp.float32) / self._top * _for_each_entry(maxima, size)
 
 
-def _blocks(values: jax.Array) -> jax.Array:
-    return bits.pad_to(values, -(-values.size // BLOCK) * BLOCK).reshape(-1, BLOCK)
+def _block_maxima(values: jax.Array) -> jax.Array:
+    """Each block's largest magnitude, as its bit pattern: those are ordered alike."""
+    # On CPU, XLA fuses a reduction with its input only for integers, and at most 32 of them.
+    patterns = lax.bitcast_convert_type(jnp.abs(values).astype(jnp.float32), jnp.uint32)
+    return bits.rows(bits.rows(patterns, 32).max(1), BLOCK // 32).max(1)
+
+
+def _for_each_entry(maxima: jax.Array, size: int) -> jax.Array:
+    """Padding the entries to whole blocks instead would keep loops from being vectorised."""
+    return jnp.repeat(lax.bitcast_convert_type(maxima, jnp.float32), BLOCK)[:size]
 
 
 def quantize(bits: int) -> Codec:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdist.base import varying
-from jaxdist.base.trees import Count
+from jaxdist.base.trees import Count, Tree
 from jaxdist.codecs import bits
 
 SAMPLE_SIZE = 8192
@@ -24,12 +25,15 @@ def check_indexable(name: str, size: int) -> None:
 
 
 class Marks:
-    """The true entries of a mask, ranked by their *place*: 32 · word + bit in the packed mask."""
+    """The true entries of a mask, ranked by their *place*: 32 · word + bit in the packed mask.
 
-    def __init__(self, mask: jax.Array) -> None:
-        self._size = mask.size
-        self._words = bits.pack(mask, 1)
-        self._through = jnp.cumsum(_popcount(self._words), dtype=jnp.int32)
+    Of several masks of one size, each is ranked after the one before.
+    """
+
+    def __init__(self, *masks: jax.Array) -> None:
+        self._size, self._plane = masks[0].size, bits.word_count(masks[0].size, 1)
+        self._words = jnp.concatenate([_pack_in_planes(mask) for mask in masks])
+        self._through = _cumsum(_popcount(self._words))
         self.count = self._through[-1]
 
     def rank_of(self, place: jax.Array) -> jax.Array:
@@ -45,7 +49,7 @@ class Marks:
         slots = jnp.arange(count, dtype=jnp.int32)
         ends = jnp.minimum(self._through, jnp.maximum(gap_at, self._through - gap))
         words_ended = jnp.zeros_like(ends, shape=count).at[ends].add(1, mode="drop")
-        return self._place_in(jnp.cumsum(words_ended), slots + jnp.where(slots < gap_at, 0, gap))
+        return self._place_in(_cumsum(words_ended), slots + jnp.where(slots < gap_at, 0, gap))
 
     def _place_in(self, word: jax.Array, ranks: jax.Array) -> jax.Array:
         word = jnp.minimum(word.astype(jnp.int32), self._words.size - 1)
@@ -58,18 +62,34 @@ class Marks:
         return word * 32 + bit
 
     def index_at(self, place: jax.Array) -> jax.Array:
-        return place % 32 * self._words.size + place // 32
+        return place % 32 * self._plane + place // 32 % self._plane
 
     def all_places(self) -> jax.Array:
         """The place of every entry, marked or not."""
         index = jnp.arange(self._size, dtype=jnp.int32)
-        return index % self._words.size * 32 + index // self._words.size
+        return index % self._plane * 32 + index // self._plane
 
     def indices(self, count: int) -> jax.Array:
         """`count` marked entries, padded with the mask's size if there are fewer."""
         return jnp.where(
             jnp.arange(count) < self.count, self.index_at(self.places(count)), self._size
         )
+
+
+def _pack_in_planes(mask: jax.Array) -> jax.Array:
+    """Entry `bit * words + w` goes in word w. Stored cursors of `threshold` rely on this order."""
+    planes = bits.rows(mask, 32).reshape(32, -1).astype(jnp.uint32)
+    return (planes << jnp.arange(32, dtype=jnp.uint32)[:, None]).sum(0, dtype=jnp.uint32)
+
+
+def _cumsum(counts: jax.Array) -> jax.Array:
+    """XLA makes a dozen kernels of this. At a power of two, other lengths have the same ones."""
+    padded = bits.rows(counts, 1 << (counts.size - 1).bit_length())[0]
+    return jnp.cumsum(padded, dtype=jnp.int32)[: counts.size]
+
+
+def _add_each(left: Tree, right: Tree) -> Tree:
+    return jax.tree.map(lax.add, left, right)
 
 
 def _popcount(words: jax.Array) -> jax.Array:
@@ -83,6 +103,7 @@ def sampled_magnitude(values: jax.Array, rank: int, key: jax.Array) -> jax.Array
     return lax.top_k(jnp.abs(values), rank)[0].min()
 
 
+@jax.jit(static_argnums=1)  # traced once, also to find the shape of a message
 def largest(values: jax.Array, k: int, key: jax.Array) -> jax.Array:
     """The indices of the `k` largest magnitudes, exactly. A zero's may be `values.size`."""
     size = values.size
@@ -121,16 +142,14 @@ def _with_margin(expected: float) -> int:
 
 def _largest_by_bisection(values: jax.Array, k: int) -> jax.Array:
     # Non-negative floats are ordered like their bit patterns.
-    levels = lax.bitcast_convert_type(jnp.abs(values), jnp.int32)
+    levels = lax.bitcast_convert_type(jnp.abs(values), jnp.uint32)
 
-    def try_bit(i: jax.Array, level: jax.Array) -> jax.Array:
-        higher = level | (jnp.int32(2**30) >> i.astype(jnp.int32))
-        return jnp.where((levels >= higher).sum() >= k, higher, level)
+    def try_two_bits(i: jax.Array, level: jax.Array) -> jax.Array:
+        unit = jnp.uint32(2**30) >> 2 * i.astype(jnp.uint32)
+        # On CPU, XLA makes one kernel of a reduction of several arrays, and up to six of `sum`.
+        reached = tuple((levels >= level + n * unit).astype(jnp.int32) for n in (1, 2, 3))
+        counts = lax.reduce(reached, (np.int32(0),) * 3, _add_each, [0])
+        return level + unit * sum((count >= k).astype(jnp.uint32) for count in counts)
 
-    level = lax.fori_loop(0, 31, try_bit, jnp.zeros_like(levels, shape=()))
-    above, tied, ranks = (
-        Marks(levels > level),
-        Marks(levels == level),
-        jnp.arange(k, dtype=jnp.int32),
-    )
-    return jnp.where(ranks < above.count, above.indices(k), tied.indices(k)[ranks - above.count])
+    level = lax.fori_loop(0, 16, try_two_bits, jnp.zeros_like(levels, shape=()))
+    return Marks(levels > level, levels == level).indices(k)

@@ -61,9 +61,10 @@ def _by_shards(
 ) -> tuple[Tree, Feedback]:
     """Worker i sums everyone's i-th shard in float32, and sends the mean back encoded again."""
     pending, spoiled = feedback.put_in(state, tree)
-    padded = [bits.pad_to(x.reshape(-1), _round_up(x.size, block)) for x in pending]
-    starts = np.cumsum([0, *(x.size for x in padded)])
-    shards = bits.pad_to(jnp.concatenate(padded), group.size * shard).reshape(group.size, shard)
+    padded = [bits.rows(x.reshape(-1), block).reshape(-1) for x in pending]
+    *starts, end = np.cumsum([0, *(x.size for x in padded)])
+    filler = jnp.zeros(group.size * shard - end, jnp.float32)
+    shards = jnp.concatenate([*padded, filler]).reshape(group.size, shard)
     like, keys = jnp.zeros(shard, jnp.float32), jax.random.split(key, group.size + 1)
 
     def encode(values: jax.Array, flag: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -71,10 +72,8 @@ def _by_shards(
         return bits.to_words((flag, message)), codec.add_to(values, message, -1)
 
     def leaves_of(stacked: jax.Array) -> list[jax.Array]:
-        flat = stacked.reshape(-1)
-        return [
-            flat[at : at + x.size].astype(x.dtype) for at, x in zip(starts, pending, strict=False)
-        ]
+        pieces = bits.cut(stacked.reshape(-1), starts, [x.size for x in pending])
+        return [piece.astype(x.dtype) for piece, x in zip(pieces, pending, strict=True)]
 
     messages, unsent = jax.vmap(encode, (0, None, 0))(shards, spoiled, keys[1:])
     mean = wire.decode(codec, group.all_to_all(messages), like) / group.size

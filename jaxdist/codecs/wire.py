@@ -2,11 +2,11 @@
 
 import collections
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -16,7 +16,8 @@ from jaxdist.codecs import bits, feedback
 from jaxdist.codecs.base import Codec
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
 
-_MAX_STACKED = 2**18  # entries; past this, stacking costs more than compiling
+_MAX_BUNDLED = 2**24  # entries; past this, copying a leaf costs more than compiling for it
+_MAX_STACKED = 2**18  # entries; past this, a bundle's inputs are not copied all at once
 
 
 def init(codec: Codec, like: Tree) -> Feedback:
@@ -31,102 +32,130 @@ def key_for(step: ArrayLike, worker: ArrayLike) -> jax.Array:
 
 
 class _Bundles:
-    """Small leaves of one size are stacked, so that a codec is compiled once for all of them."""
+    """Leaves of one size go together, so that a codec is compiled once for all of them.
+
+    Whatever belongs to a bundle of several leaves has a leading axis of them.
+    """
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         alike = collections.defaultdict(list)
         for i, leaf in enumerate(leaves):
-            alike[leaf.size if leaf.size <= _MAX_STACKED else -i, leaf.dtype].append(i)
+            alike[leaf.size if leaf.size <= _MAX_BUNDLED else -i, leaf.dtype].append(i)
         self.members = list(alike.values())
+        self._sample = leaves[:1]
         self._sizes = [leaves[members[0]].size for members in self.members]
 
-    def stack(self, per_leaf: Sequence[Tree]) -> list[Tree]:
-        def stacked(*arrays: jax.Array) -> jax.Array:
-            return jnp.stack(arrays) if len(arrays) > 1 else arrays[0]
+    def split(self, per_leaf: Sequence[Tree]) -> list[list[Tree]]:
+        return [[per_leaf[i] for i in members] for members in self.members]
 
-        return [jax.tree.map(stacked, *(per_leaf[i] for i in members)) for members in self.members]
-
-    def unstack(self, bundles: Sequence[Tree]) -> list[Tree]:
-        per_leaf = {
-            i: jax.tree.map(operator.itemgetter(n), bundle) if len(members) > 1 else bundle
-            for members, bundle in zip(self.members, bundles, strict=True)
-            for n, i in enumerate(members)
-        }
+    def unstack(self, bundles: Sequence[Tree], listed: Container[int] = ()) -> list[Tree]:
+        """The bundles at the positions `listed` are lists of their leaves already."""
+        per_leaf: dict[int, Tree] = {}
+        for n, (members, bundle) in enumerate(zip(self.members, bundles, strict=True)):
+            items = bundle if n in listed else _unstack(bundle, len(members))
+            per_leaf.update(zip(members, items, strict=True))
         return [per_leaf[i] for i in range(len(per_leaf))]
 
-    def map(self, fn: Callable[[Tree], Tree], bundles: Sequence[Tree]) -> list[Tree]:
-        pairs = zip(self.members, bundles, strict=True)
-        return [
-            lax.map(fn, bundle) if len(members) > 1 else fn(bundle) for members, bundle in pairs
-        ]
-
     def message_shapes(self, codec: Codec) -> list[Tree]:
-        def message(size: int) -> Tree:
-            return codec.encode(jnp.zeros(size, jnp.float32), codec.init(size), jax.random.key(0))[
-                0
-            ]
+        def message(size: int, count: int) -> Tree:
+            inputs = jnp.zeros(size, jnp.float32), codec.init(size), jax.random.key(0)
+            one, _ = codec.encode(*varying.vary_with(inputs, self._sample))  # as `encode` traces it
+            return one if count == 1 else jax.vmap(lambda: one, axis_size=count)()
 
-        shapes = {
-            size: jax.eval_shape(functools.partial(message, size)) for size in set(self._sizes)
-        }
-        per_leaf = {
-            i: shapes[size]
-            for members, size in zip(self.members, self._sizes, strict=True)
-            for i in members
-        }
-        return jax.eval_shape(self.stack, per_leaf)
+        kinds = list(zip(self._sizes, map(len, self.members), strict=True))
+        shapes = {kind: jax.eval_shape(functools.partial(message, *kind)) for kind in set(kinds)}
+        return [shapes[kind] for kind in kinds]
+
+
+def _stack(items: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *items) if len(items) > 1 else items[0]
+
+
+def _unstack(stacked: Tree, count: int) -> list[Tree]:
+    if count == 1:
+        return [stacked]
+    rows = bits.cut(stacked, range(count), [1] * count)
+    return jax.tree.map(lambda row: lax.squeeze(row, [0]), rows)
+
+
+def _map(fn: Callable[[Tree, Tree], Tree], vectors: list[Tree], extras: list[Tree]) -> Tree:
+    """Stacks what `fn` gives for each of `vectors` with its small extra, in one loop."""
+    if len(vectors) == 1:
+        return fn(vectors[0], extras[0])
+    if vectors[0][0].size <= _MAX_STACKED:
+        return lax.map(lambda pair: fn(*pair), (_stack(vectors), _stack(extras)))
+    # Fetched one at a time, they need scratch for one leaf and not for all.
+    fetch = [lambda vector=vector: vector for vector in varying.vary_with(vectors, vectors)]
+    turns = jnp.arange(len(vectors)), _stack(extras)
+    return lax.map(lambda turn: fn(lax.switch(turn[0], fetch), turn[1]), turns)
 
 
 def encode(codec: Codec, tree: Tree, state: Feedback, key: jax.Array) -> tuple[jax.Array, Feedback]:
     """Returns uint32 words: a flag for non-finite input, then the leaves' messages."""
 
     @jax.jit  # traced once for each size
-    def encode_leaf(leaf: tuple[jax.Array, Tree, jax.Array]) -> tuple[Tree, Tree]:
-        values, old, number = leaf
+    def encode_leaf(vectors: tuple[jax.Array, jax.Array], extra: tuple[Tree, jax.Array]) -> Tree:
+        (values, spoiled), (old, number) = feedback.added(*vectors), extra
         message, new = codec.encode(
             values.astype(jnp.float32), old, jax.random.fold_in(key, number)
         )
-        return message, (trees.keep_dtypes(new, old), codec.add_to(values, message, -1))
+        new = trees.keep_dtypes(new, old)
+        limit = None if state.clipped_norm is None else codec.residual_limit(new)
+        return spoiled, message, new, *feedback.clip(codec.add_to(values, message, -1), limit)
 
-    pending, spoiled = feedback.put_in(state, tree)
-    bundles = _Bundles(pending)
-    leaves = [(x.reshape(-1), state.codec[i], jnp.int32(i)) for i, x in enumerate(pending)]
-    results = bundles.map(encode_leaf, bundles.stack(leaves))
-    kept = bundles.unstack([rest for _, rest in results])
-    states, unsent = tuple(new for new, _ in kept), [rest for _, rest in kept]
-    state = feedback.keep(state, unsent, [codec.residual_limit(new) for new in states])
-    state = feedback.with_figures(state._replace(codec=states), codec.report)
-    return bits.to_words((spoiled, [message for message, _ in results])), state
+    residuals = filled_leaves(state.residual)
+    if not residuals:
+        return bits.to_words(False), state
+    bundles = _Bundles(residuals)
+    vectors = [
+        (residual.reshape(-1), jnp.asarray(value, residual.dtype).reshape(-1))
+        for residual, value in zip(residuals, filled_leaves(tree), strict=True)
+    ]
+    extras = [(old, np.int32(i)) for i, old in enumerate(state.codec)]
+    results = (
+        _map(encode_leaf, *bundle)
+        for bundle in zip(bundles.split(vectors), bundles.split(extras), strict=True)
+    )
+    spoiled, messages, states, kept, lost = zip(*results, strict=True)
+    state = feedback.keep(state, bundles.unstack(kept), lost)
+    state = state._replace(codec=tuple(bundles.unstack(states)))
+    words = bits.to_words((jnp.hstack(spoiled).any(), messages))
+    return words, feedback.with_figures(state, codec.report)
 
 
 def add_decoded(codec: Codec, total: Tree, words: jax.Array) -> Tree:
-    """Adds a message, or each row of several, to `total`, whatever their flags say.
-
-    They are decoded one at a time, so that there is only ever one dense tree.
-    """
-    leaves = [leaf.reshape(-1) for leaf in filled_leaves(total)]
-    bundles = _Bundles(leaves)
-    shapes = bundles.message_shapes(codec)
-
-    def add(sums: list[jax.Array], words: jax.Array) -> tuple[list[jax.Array], None]:
-        pairs = zip(sums, bits.from_words(words[1:], shapes), strict=True)
-        return [_add_to(codec, *pair) for pair in pairs], None
-
-    sums = bundles.stack(leaves)
-    sums, _ = add(sums, words) if words.ndim == 1 else lax.scan(add, sums, words)
-    return with_filled_leaves(total, bundles.unstack(sums))
-
-
-def _add_to(codec: Codec, total: jax.Array, message: Tree) -> jax.Array:
-    if total.ndim > 1:
-        return jax.vmap(functools.partial(_add_to, codec))(total, message)
-    return codec.add_to(total, message, 1)
+    """Adds a message, or each row of several, to `total`, whatever their flags say."""
+    return _add_decoded(codec, total, words, _MAX_STACKED)  # long leaves are updated in place
 
 
 def decode(codec: Codec, words: jax.Array, like: Tree) -> Tree:
     """What a message, or the sum of several, stands for; NaN if any is flagged."""
     zeros = varying.vary_with(trees.wide_zeros(like), words)
-    return feedback.spoil(add_decoded(codec, zeros, words), words[..., 0].any())
+    total = _add_decoded(codec, zeros, words, _MAX_BUNDLED)  # stacking zeros copies nothing
+    return feedback.spoil(total, words[..., 0].any())
+
+
+def _add_decoded(codec: Codec, total: Tree, words: jax.Array, max_stacked: int) -> Tree:
+    """Messages are decoded one at a time, so that there is only ever one dense tree."""
+    leaves = [leaf.reshape(-1) for leaf in filled_leaves(total)]
+    bundles = _Bundles(leaves)
+    shapes = bundles.message_shapes(codec)
+
+    def add(sums: list[Tree], words: jax.Array) -> tuple[list[Tree], None]:
+        pairs = zip(sums, bits.from_words(words[1:], shapes), strict=True)
+        return [_add_to(codec, *pair) for pair in pairs], None
+
+    sums = [_stack(xs) if xs[0].size <= max_stacked else xs for xs in bundles.split(leaves)]
+    sums, _ = add(sums, words) if words.ndim == 1 else lax.scan(add, sums, words)
+    listed = {n for n, bundle in enumerate(sums) if isinstance(bundle, list)}
+    return with_filled_leaves(total, bundles.unstack(sums, listed))
+
+
+def _add_to(codec: Codec, total: jax.Array | list[jax.Array], message: Tree) -> Tree:
+    add = functools.partial(_add_to, codec)
+    if isinstance(total, list):
+        return list(map(add, total, _unstack(message, len(total))))
+    return jax.vmap(add)(total, message) if total.ndim > 1 else codec.add_to(total, message, 1)
 
 
 def word_count(codec: Codec, like: Tree) -> int:

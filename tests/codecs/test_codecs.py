@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxdist
 from jaxdist import codecs
-from jaxdist.codecs import selection
+from jaxdist.codecs import feedback, selection, wire
 
 
 def send(codec, inputs):
@@ -193,6 +193,45 @@ def test_quantize_rounds_within_each_block(bits, top):
     sent, states = send(codecs.quantize(bits), [blocks.astype("f4")])
     np.testing.assert_allclose(sent[0], np.round(blocks / step) * step, rtol=1e-5)
     assert jaxdist.metrics(states[0])["bytes_sent"] == 768 * bits // 8 + 3 * 4 + 4
+
+
+class Numbered(codecs.Codec):
+    """Sends the first entry, and keeps a draw from its key."""
+
+    def init(self, size):
+        return jnp.uint32(0)
+
+    def encode(self, values, state, key):
+        return values[0], jax.random.bits(key, dtype=jnp.uint32)
+
+    def decode(self, message, size):
+        return jnp.zeros(size).at[0].set(message)
+
+    def report(self, state):
+        return {"draws": state}
+
+
+@pytest.mark.parametrize("size", [6, 2**18 + 2], ids=["stacked", "fetched"])
+def test_leaves_of_one_size_keep_their_own_values_keys_and_states(size):
+    rng, codec, key = np.random.default_rng(0), Numbered(), jax.random.key(1)
+    tree = [rng.normal(size=shape).astype("f4") for shape in (size, 5, (2, size // 2), size)]
+    encode = jax.jit(lambda tree: wire.encode(codec, tree, wire.init(codec, tree), key))
+    words, state = encode(tree)
+    added = wire.add_decoded(codec, jax.tree.map(jnp.asarray, tree), jnp.stack([words, words]))
+    for i, (leaf, sent) in enumerate(zip(tree, wire.decode(codec, words, tree), strict=True)):
+        first = leaf * (np.arange(leaf.size) == 0).reshape(leaf.shape)
+        np.testing.assert_array_equal(sent, first)
+        np.testing.assert_array_equal(state.residual[i], leaf - first)
+        np.testing.assert_allclose(added[i], leaf + 2 * first, rtol=1e-6)
+        assert state.codec[i] == jax.random.bits(jax.random.fold_in(key, i), dtype=jnp.uint32)
+    tree[3][-1] = -np.inf
+    assert (words[0], encode(tree)[0][0]) == (0, 1)
+
+
+def test_counts_from_many_leaves_carry_past_32_bits():
+    state = feedback.start([jnp.zeros(1)] * 5, [jnp.uint32(2**32 - 1)] * 5)
+    low, high = feedback.with_figures(state, Numbered().report).totals["draws"].tolist()
+    assert low + 2**32 * high == 5 * (2**32 - 1)
 
 
 def test_power_sgd_sends_a_low_rank_matrix_whole_after_a_zero_one():
