@@ -26,14 +26,15 @@ class Quantize(Codec):
 
     def encode(self, values: jax.Array, state: Tree, key: jax.Array) -> tuple[Tree, Tree]:
         maxima = _block_maxima(values)
-        scales = _for_each_entry(maxima, values.size)
+        scales = _for_each_entry(_as_floats(maxima), values.size)
         levels = jnp.round(values * (1 / jnp.where(scales > 0, scales, 1)) * self._top)
         return (bits.pack((levels + self._top).astype(jnp.int32), self.width), maxima), state
 
     def decode(self, message: Tree, size: int) -> jax.Array:
         words, maxima = message
         levels = bits.unpack(words, self.width, size).astype(jnp.int32) - self._top
-        return levels.astype(jnp.float32) / self._top * _for_each_entry(maxima, size)
+        steps = _as_floats(maxima) * (1 / self._top)
+        return levels.astype(jnp.float32) * _for_each_entry(steps, size)
 
 
 def _block_maxima(values: jax.Array) -> jax.Array:
@@ -43,9 +44,13 @@ def _block_maxima(values: jax.Array) -> jax.Array:
     return bits.rows(bits.rows(patterns, 32).max(1), BLOCK // 32).max(1)
 
 
-def _for_each_entry(maxima: jax.Array, size: int) -> jax.Array:
+def _as_floats(patterns: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(patterns, jnp.float32)
+
+
+def _for_each_entry(per_block: jax.Array, size: int) -> jax.Array:
     """Padding the entries to whole blocks instead would keep loops from being vectorised."""
-    return jnp.repeat(lax.bitcast_convert_type(maxima, jnp.float32), BLOCK)[:size]
+    return jnp.repeat(per_block, BLOCK)[:size]
 
 
 def quantize(bits: int) -> Codec:
