@@ -6,6 +6,7 @@ Collectives get integers because XLA on CPU widens small floats before it sends 
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -32,13 +33,17 @@ def cut(tree: Tree, starts: Sequence[int], lengths: Sequence[int]) -> list[Tree]
     It compiles identical kernels only once. With constant offsets, every kernel that reads a
     slice, such as the optimizer's, would be different for each leaf.
     """
-    arrays, structure = jax.tree.flatten(tree)
     if len(set(lengths)) == len(lengths) or max(starts) + max(lengths) >= 2**31:
         spans = zip(starts, lengths, strict=True)  # nothing to share, or too far to index
-        return [structure.unflatten(x[at : at + length] for x in arrays) for at, length in spans]
+        return [
+            jax.tree.map(operator.itemgetter(slice(at, at + length)), tree) for at, length in spans
+        ]
     take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
     spans = zip(lax.optimization_barrier([np.int32(at) for at in starts]), lengths, strict=True)
-    return [structure.unflatten(take(x, at, length) for x in arrays) for at, length in spans]
+    return [
+        jax.tree.map(functools.partial(take, start_index=at, slice_size=length), tree)
+        for at, length in spans
+    ]
 
 
 def pack(codes: jax.Array, bits: int) -> jax.Array:
@@ -64,10 +69,11 @@ def from_words(words: jax.Array, like: Tree) -> Tree:
     shapes, structure = jax.tree.flatten(like)
     lengths = [word_count(math.prod(x.shape), _width(x.dtype)) for x in shapes]
     pieces = cut(words, [0, *itertools.accumulate(lengths)][:-1], lengths)
-    return structure.unflatten(
+    leaves = [
         _leaf_from_words(piece, x.dtype, math.prod(x.shape)).reshape(x.shape)
         for piece, x in zip(pieces, shapes, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _width(dtype: jnp.dtype) -> int:
