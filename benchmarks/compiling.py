@@ -52,9 +52,10 @@ def measure(codec, count):
 def main():
     jax.config.update("jax_num_cpu_devices", 4)
     model, rows = sum(4 * x.size for x in PARAMS), []
-    for count in (2, 4):
-        rounds = [{name: measure(CODECS[name], count) for name in CODECS} for _ in range(ROUNDS)]
-        medians = {name: sorted(r[name] for r in rounds)[ROUNDS // 2] for name in CODECS}
+    # Only the dense codecs exchange in another way past two workers.
+    for count, names in {2: list(CODECS), 4: list(CODECS)[:3]}.items():
+        rounds = [{name: measure(CODECS[name], count) for name in names} for _ in range(ROUNDS)]
+        medians = {name: sorted(r[name] for r in rounds)[ROUNDS // 2] for name in names}
         for name, (seconds, scratch) in medians.items():
             ratio = seconds / medians["none"][0]
             rows.append([name, count, f"{seconds:.1f}", f"{ratio:.1f}×", f"{scratch / model:.2f}"])

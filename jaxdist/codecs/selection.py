@@ -1,5 +1,6 @@
 """Finding the marked or the largest entries of a long vector, without a sort or a long scan."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -78,8 +79,10 @@ class Marks:
 
 def _pack_in_planes(mask: jax.Array) -> jax.Array:
     """Entry `bit * words + w` goes in word w. Stored cursors of `threshold` rely on this order."""
-    planes = bits.rows(mask, 32).reshape(32, -1).astype(jnp.uint32)
-    return (planes << jnp.arange(32, dtype=jnp.uint32)[:, None]).sum(0, dtype=jnp.uint32)
+    words = bits.word_count(mask.size, 1)
+    planes = (mask[bit * words : (bit + 1) * words].astype(jnp.uint32) for bit in range(32))
+    fields = (jnp.pad(plane, (0, words - plane.size)) << bit for bit, plane in enumerate(planes))
+    return functools.reduce(jnp.bitwise_or, fields)
 
 
 def _cumsum(counts: jax.Array) -> jax.Array:

@@ -37,10 +37,12 @@ class _Bundles:
     Whatever belongs to a bundle of several leaves has a leading axis of them.
     """
 
-    def __init__(self, leaves: Sequence[Leaf]) -> None:
+    def __init__(self, codec: Codec, leaves: Sequence[Leaf]) -> None:
+        # A codec of blocks is quick to compile, and so quick to run that a loop's copies show.
+        most = _MAX_STACKED if codec.block else _MAX_BUNDLED
         alike = collections.defaultdict(list)
         for i, leaf in enumerate(leaves):
-            alike[leaf.size if leaf.size <= _MAX_BUNDLED else -i, leaf.dtype].append(i)
+            alike[leaf.size if leaf.size <= most else -i, leaf.dtype].append(i)
         self.members = list(alike.values())
         self._sample = leaves[:1]
         self._sizes = [leaves[members[0]].size for members in self.members]
@@ -106,7 +108,7 @@ def encode(codec: Codec, tree: Tree, state: Feedback, key: jax.Array) -> tuple[j
     residuals = filled_leaves(state.residual)
     if not residuals:
         return bits.to_words(False), state
-    bundles = _Bundles(residuals)
+    bundles = _Bundles(codec, residuals)
     vectors = [
         (residual.reshape(-1), jnp.asarray(value, residual.dtype).reshape(-1))
         for residual, value in zip(residuals, filled_leaves(tree), strict=True)
@@ -123,29 +125,26 @@ def encode(codec: Codec, tree: Tree, state: Feedback, key: jax.Array) -> tuple[j
     return words, feedback.with_figures(state, codec.report)
 
 
-def add_decoded(codec: Codec, total: Tree, words: jax.Array) -> Tree:
-    """Adds a message, or each row of several, to `total`, whatever their flags say."""
-    return _add_decoded(codec, total, words, _MAX_STACKED)  # long leaves are updated in place
-
-
 def decode(codec: Codec, words: jax.Array, like: Tree) -> Tree:
     """What a message, or the sum of several, stands for; NaN if any is flagged."""
     zeros = varying.vary_with(trees.wide_zeros(like), words)
-    total = _add_decoded(codec, zeros, words, _MAX_BUNDLED)  # stacking zeros copies nothing
-    return feedback.spoil(total, words[..., 0].any())
+    return feedback.spoil(add_decoded(codec, zeros, words), words[..., 0].any())
 
 
-def _add_decoded(codec: Codec, total: Tree, words: jax.Array, max_stacked: int) -> Tree:
-    """Messages are decoded one at a time, so that there is only ever one dense tree."""
+def add_decoded(codec: Codec, total: Tree, words: jax.Array) -> Tree:
+    """Adds a message, or each row of several, to `total`, whatever their flags say.
+
+    They are decoded one at a time, so that there is only ever one dense tree.
+    """
     leaves = [leaf.reshape(-1) for leaf in filled_leaves(total)]
-    bundles = _Bundles(leaves)
+    bundles = _Bundles(codec, leaves)
     shapes = bundles.message_shapes(codec)
 
     def add(sums: list[Tree], words: jax.Array) -> tuple[list[Tree], None]:
         pairs = zip(sums, bits.from_words(words[1:], shapes), strict=True)
         return [_add_to(codec, *pair) for pair in pairs], None
 
-    sums = [_stack(xs) if xs[0].size <= max_stacked else xs for xs in bundles.split(leaves)]
+    sums = [_stack(xs) if xs[0].size <= _MAX_STACKED else xs for xs in bundles.split(leaves)]
     sums, _ = add(sums, words) if words.ndim == 1 else lax.scan(add, sums, words)
     listed = {n for n, bundle in enumerate(sums) if isinstance(bundle, list)}
     return with_filled_leaves(total, bundles.unstack(sums, listed))
@@ -160,5 +159,5 @@ def _add_to(codec: Codec, total: jax.Array | list[jax.Array], message: Tree) -> 
 
 def word_count(codec: Codec, like: Tree) -> int:
     """The length of a message."""
-    shapes = _Bundles(filled_leaves(like)).message_shapes(codec)
+    shapes = _Bundles(codec, filled_leaves(like)).message_shapes(codec)
     return jax.eval_shape(bits.to_words, (False, shapes)).size
