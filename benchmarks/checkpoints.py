@@ -1,5 +1,6 @@
 """What checksums add to saving and restoring 10⁸ parameters, against Orbax alone."""
 
+import itertools
 import tempfile
 
 import jax
@@ -12,12 +13,19 @@ from jaxdist import checkpoint
 def main():
     tree = {str(i): jax.random.normal(jax.random.key(i), (2500, 4000)) for i in range(10)}
     placed = jax.tree.map(lambda x: ocp.ArrayRestoreArgs(sharding=x.sharding), tree)
-    with tempfile.TemporaryDirectory() as folder, ocp.PyTreeCheckpointer() as orbax:
+    numbers = itertools.count()
+    # Like jaxdist, Orbax's manager deletes the last checkpoint once the new one is whole.
+    options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
+    saving, restoring = ocp.args.PyTreeSave(tree), ocp.args.PyTreeRestore(restore_args=placed)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ocp.CheckpointManager(f"{folder}/orbax", options=options) as orbax,
+    ):
         seconds = interleaved(
             {
-                ("Save", "Orbax"): lambda: orbax.save(f"{folder}/orbax", tree, force=True),
+                ("Save", "Orbax"): lambda: orbax.save(next(numbers), args=saving),
+                ("Restore", "Orbax"): lambda: orbax.restore(None, args=restoring),
                 ("Save", "jaxdist"): lambda: checkpoint.save(f"{folder}/ours", tree),
-                ("Restore", "Orbax"): lambda: orbax.restore(f"{folder}/orbax", restore_args=placed),
                 ("Restore", "jaxdist"): lambda: checkpoint.restore(f"{folder}/ours", tree),
             },
             rounds=11,

@@ -4,6 +4,7 @@ An array's is Σ wordₙ · Rⁿ mod 2⁶⁴, over its words of up to 32 bits in
 so a change to one word always shows, and any other damage does with odds of about 2³² to 1.
 """
 
+import concurrent.futures
 import hashlib
 import json
 import math
@@ -13,7 +14,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-_R, _MODULUS, _CHUNK = 0x9E3779B97F4A7C15, 2**64, 2**14
+_R, _MODULUS, _CHUNK = 0x9E3779B97F4A7C15, 2**64, 2**16
+_THREADS = 4  # each may hold a copy of one shard
 
 
 def of_manifest(manifest: Mapping[str, object]) -> str:
@@ -24,14 +26,16 @@ def of_manifest(manifest: Mapping[str, object]) -> str:
 
 def of_arrays(arrays: Sequence[jax.Array | np.ndarray]) -> list[str]:
     """Every process must call it. Of an array that each has its own of, process 0's counts."""
-    sums = np.array(
-        [sum(_of_block(*block, x.shape) for block in _own_blocks(x)) % _MODULUS for x in arrays],
-        np.uint64,
-    )
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        sums = np.array(list(pool.map(_of_own_part, arrays)), np.uint64)
     if jax.process_count() > 1 and len(sums):
         sums = np.array(multihost_utils.process_allgather(sums.view(np.uint32)))
         sums = sums.view(np.uint64).sum(0)
     return [f"{total:016x}" for total in sums.tolist()]
+
+
+def _of_own_part(array: jax.Array | np.ndarray) -> int:
+    return sum(_of_block(*block, array.shape) for block in _own_blocks(array)) % _MODULUS
 
 
 def _own_blocks(array: jax.Array | np.ndarray) -> Iterator[tuple[np.ndarray, list[int]]]:
