@@ -7,10 +7,11 @@ They know no lock, axis, device or counter.
 """
 
 import jax
+import optax
 from jax.typing import ArrayLike
 
 from jaxdist.base import trees
-from jaxdist.base.trees import Count, Leaf, Tree
+from jaxdist.base.trees import Count, Flag, Leaf, Tree
 from jaxdist.codecs import wire
 from jaxdist.codecs.base import Codec
 from jaxdist.rule import Context, Rule
@@ -59,10 +60,12 @@ def close(
     *,
     mean_weight: ArrayLike | None = None,
     scale: ArrayLike | None = None,
+    early: Flag = False,
 ) -> tuple[Tree, Tree]:
     """Returns the center's change and the new `shared`, from the `total` of `count` contributions.
 
     Weights only share out the mean, so they are divided out. `scale` shrinks the step itself.
+    `early` says that this is a closing exchange, for which the fragment is not due.
     """
     total = trees.widen(total)
     if mean_weight is not None:
@@ -72,8 +75,13 @@ def close(
         raise TypeError(
             f"{rule.name}.commit must return (change, shared), not a {type(result).__name__}."
         )
-    change, new = result
-    return change if scale is None else trees.scale(change, scale), trees.keep_dtypes(new, shared)
+    change, new = result[0], trees.keep_dtypes(result[1], shared)
+    if early is not False and rule.commits_early:
+        sooner = trees.keep_dtypes(
+            rule.commit_early(shared, center, total, count, context), (change, new)
+        )
+        change, new = optax.tree.where(early, sooner, (change, new))
+    return change if scale is None else trees.scale(change, scale), new
 
 
 def adopt(

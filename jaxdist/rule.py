@@ -65,6 +65,7 @@ class Rule:
         fragments: The number of groups of leaves that take turns to be exchanged. The four
             functions of an exchange then see trees with None for the other groups' leaves.
         split_leaves: Whether a fragment may have only some rows of a large leaf.
+        overlap: Steps from an exchange until the worker makes the move that `receive` gave it.
         commits_in_rounds: Outside lockstep, whether `commit` waits for as many contributions as
             there are workers, with `interim` standing in for the center meanwhile.
         reduces: Whether `commit` applies the "mean" or the "sum" of the contributions. When the
@@ -88,6 +89,7 @@ class Rule:
     warmup_steps: int = 0
     fragments: int = 1
     split_leaves: bool = False
+    overlap: int = 0
     commits_in_rounds: bool = False
     reduces: str = "mean"
 
@@ -105,6 +107,11 @@ class Rule:
     def meets(self) -> bool:
         """Whether a contribution differs from its message: true if `meet` is overridden."""
         return type(self).meet is not Rule.meet
+
+    @property
+    def commits_early(self) -> bool:
+        """Whether a closing exchange has a commit of its own: true if `commit_early` is defined."""
+        return type(self).commit_early is not Rule.commit_early
 
     def lock_free(self) -> LockFree | None:
         """Has the asynchronous protocol add messages straight into shared memory, if not None."""
@@ -145,6 +152,12 @@ class Rule:
     ) -> tuple[Tree, Tree]:
         """Returns the center's change and new shared state, given `count` summed contributions."""
         raise NotImplementedError(f"{self.name} must define commit.")
+
+    def commit_early(
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
+    ) -> tuple[Tree, Tree]:
+        """If defined, stands in for `commit` when a run is closed before the fragment is due."""
+        raise NotImplementedError
 
     def interim(self, center: Tree, total: Tree, context: Context) -> Tree:
         """Returns what workers take for the center while a round, so far `total`, is open."""

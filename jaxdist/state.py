@@ -92,6 +92,13 @@ class RuleState(NamedTuple):
     traffic: Traffic
 
 
+class Overlapping(NamedTuple):
+    """The `local` of a rule with an overlap: the rule's `own` state, and the `move` in flight."""
+
+    own: Tree
+    move: Tree
+
+
 def fresh_state(state: Tree, params: Tree) -> Tree:
     """Gives new state the types it will keep, and buffers that can be donated with `params`."""
     seen = {id(leaf) for leaf in jax.tree.leaves(params)}

@@ -80,6 +80,12 @@ CASES = {
         jaxdist.diloco(ADAM, sync_every=2, fragments=2),
         lambda: model.Local(model.Adam(0.1), 2, nesterov, groups=(slice(2, 8), slice(0, 2))),
     ),
+    "overlap": (
+        jaxdist.diloco(ADAM, sync_every=2, fragments=2, overlap=2),
+        lambda: model.Local(
+            model.Adam(0.1), 2, nesterov, groups=(slice(2, 8), slice(0, 2)), overlap=2
+        ),
+    ),
     "gradient_sharing": (
         jaxdist.gradient_sharing(optax.sgd(0.3, 0.5), codec=codecs.threshold(0.25, density=None)),
         lambda: model.Sharing(model.Sgd(0.3, 0.5), 0.25),
@@ -128,11 +134,11 @@ def loss(params, target):
 
 
 def assert_fit_follows(case, workers, **options):
-    """The run ends on a step after which nothing is left for a closing exchange."""
+    """Only a model that has a closing exchange ends between two that are due."""
     steps = 7 if case == "skip_nonfinite" else 6
     start, targets, reference, x = problem(case, workers, steps)
-    if case == "streaming":  # its fragments are never due together
-        reference.exchange(1, x)
+    if isinstance(reference, model.Local):
+        reference.close(x)
     result = jaxdist.fit(
         loss,
         start,

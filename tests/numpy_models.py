@@ -87,9 +87,11 @@ class Elastic(Model):
 class Local(Model):
     """`groups` gives the entries of each fragment; `outer` makes one optimizer for each."""
 
-    def __init__(self, inner, period, outer=lambda: Sgd(1.0), warmup=0, groups=(slice(None),)):
+    def __init__(
+        self, inner, period, outer=lambda: Sgd(1.0), warmup=0, groups=(slice(None),), overlap=0
+    ):
         self.inner, self.period, self.warmup, self.groups = inner, period, warmup, groups
-        self.outers = [outer() for _ in groups]
+        self.outers, self.overlap, self.in_flight = [outer() for _ in groups], overlap, {}
 
     def step(self, x, g):
         self.center = x[0].copy() if self.center is None else self.center
@@ -101,15 +103,36 @@ class Local(Model):
             return x
         x = x + self.inner(g)
         for j in range(len(self.groups)):
-            if (self.t - self.warmup + j * self.period // len(self.groups)) % self.period == 0:
-                self.exchange(j, x)
+            if j in self.in_flight and self.in_flight[j][0] == self.t:
+                self._land(j, x)
+            if self._is_due(j):
+                self._exchange(j, x, self.outers[j])
+                if not self.overlap:
+                    self._land(j, x)
         return x
 
-    def exchange(self, j, x):
+    def close(self, x):
+        """A closing exchange, on the step just taken."""
+        for j in range(len(self.groups)):
+            if j in self.in_flight:
+                self._land(j, x)
+            if not self._is_due(j):
+                self._exchange(j, x, Sgd(1.0))
+                self._land(j, x)
+        return x
+
+    def _is_due(self, j):
+        return (self.t - self.warmup + j * self.period // len(self.groups)) % self.period == 0
+
+    def _exchange(self, j, x, outer):
         group = self.groups[j]
         self.exchanges += 1
-        self.center[group] += self.outers[j]((self.center[group] - x[:, group]).mean(0))
-        x[:, group] = self.center[group]
+        self.center[group] += outer((self.center[group] - x[:, group]).mean(0))
+        self.in_flight[j] = self.t + self.overlap, x[:, group].copy()
+
+    def _land(self, j, x):
+        group, (_, sent) = self.groups[j], self.in_flight.pop(j)
+        x[:, group] = self.center[group] + (x[:, group] - sent)
 
 
 class EveryHook(Model):

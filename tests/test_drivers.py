@@ -26,7 +26,9 @@ GRADS = np.random.default_rng(0).normal(size=(6, 3, 4)).astype("f4")  # step, wo
 
 
 @each_protocol
-@pytest.mark.parametrize("case", sorted(set(method_cases.CASES) - {"delayed", "warm-up"}))
+@pytest.mark.parametrize(
+    "case", sorted(set(method_cases.CASES) - {"delayed", "warm-up", "overlap"})
+)
 def test_one_worker_follows_the_equations(case, protocol):
     method_cases.assert_fit_follows(case, 1, protocol=protocol)
 

@@ -54,7 +54,7 @@ class ElasticAveraging(LocalOptimizerRule):
 
 
 def elastic_averaging(
-    inner: optax.GradientTransformation,
+    inner: optax.GradientTransformation | None = None,
     *,
     sync_every: int = 10,
     beta: float = 0.9,
@@ -69,7 +69,8 @@ def elastic_averaging(
     EASGD, or EAMSGD if `inner` has momentum. Evaluate the center, with `eval_params`.
 
     Args:
-        inner: Any optax optimizer. Each worker keeps its own state.
+        inner: Any optax optimizer. Each worker keeps its own state. Without it, what comes in is
+            an update already, as at the end of an `optax.chain`.
         sync_every: Steps from one exchange to the next.
         beta: How far the center moves towards the workers' mean: α = `beta` / workers.
         alpha: α itself, instead. In lockstep it must be below 2 / (workers + 1).
@@ -89,4 +90,5 @@ def elastic_averaging(
     References:
         Zhang, Choromanska and LeCun, Deep learning with Elastic Averaging SGD, 2015.
     """
+    inner = optax.identity() if inner is None else inner
     return from_rule(ElasticAveraging(inner, sync_every, beta, alpha), axis_name=axis_name)

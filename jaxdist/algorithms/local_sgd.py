@@ -19,17 +19,24 @@ class LocalSGD(LocalOptimizerRule):
 
     def __init__(
         self,
-        inner: optax.GradientTransformation,
+        inner: optax.GradientTransformation | None,
         outer: optax.GradientTransformation,
+        *,
         sync_every: int,
-        warmup_steps: int,
+        warmup_steps: int = 0,
         fragments: int,
         split_leaves: bool,
+        overlap: int,
     ) -> None:
-        super().__init__(inner)
+        super().__init__(optax.identity() if inner is None else inner)
+        if inner is None and warmup_steps:
+            raise ValueError(
+                "warmup_steps shares gradients, but without inner this sees only updates. Pass the "
+                "optimizer as inner."
+            )
         self.outer = arguments.transformation("outer", outer)
         self.sync_every = arguments.whole_number("sync_every", sync_every)
-        self.warmup_steps = warmup_steps
+        self.warmup_steps, self.overlap = warmup_steps, overlap
         self.fragments, self.split_leaves = fragments, split_leaves
 
     def init_shared(self, center: Tree) -> Tree:
@@ -43,6 +50,12 @@ class LocalSGD(LocalOptimizerRule):
     ) -> tuple[Tree, Tree]:
         return self.outer.update(trees.divide(total, count), shared, center)
 
+    def commit_early(
+        self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
+    ) -> tuple[Tree, Tree]:
+        # A part of a period has not earned a whole period's momentum.
+        return trees.divide(total, -count), shared
+
     def interim(self, center: Tree, total: Tree, context: Context) -> Tree:
         return trees.subtract(center, trees.divide(total, context.workers))
 
@@ -52,13 +65,14 @@ class DiLoCo(LocalSGD):
 
 
 def local_sgd(
-    inner: optax.GradientTransformation,
+    inner: optax.GradientTransformation | None = None,
     *,
     sync_every: int,
     outer: optax.GradientTransformation | None = None,
     warmup_steps: int = 0,
     fragments: int = 1,
     split_leaves: bool = False,
+    overlap: int = 0,
     codec: AnyCodec | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
@@ -72,6 +86,7 @@ def local_sgd(
 
     Args:
         inner: Any optax optimizer. Each worker keeps its own state, also across exchanges.
+            Without it, what comes in is an update already, as at the end of an `optax.chain`.
         sync_every: Steps from one exchange to the next.
         outer: The center's optimizer. The default, `optax.sgd(1.0)`, is plain averaging.
         warmup_steps: Synchronous steps to take first. The period counts from their end.
@@ -79,6 +94,8 @@ def local_sgd(
             outer state, which take turns within the period. That lowers the peak traffic.
         split_leaves: Lets fragments cut a large leaf along its first axis, as scanned layers need.
             `outer` then sees those rows as a leaf.
+        overlap: Steps, up to `sync_every`, that a worker goes on for after an exchange, before it
+            moves to the new center plus what it has learned meanwhile.
         codec: Compresses the exchanges, but not the warm-up; see `jaxdist.codecs`.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
@@ -98,18 +115,27 @@ def local_sgd(
         Lin, Stich, Patel and Jaggi, Don't Use Large Mini-Batches, Use Local SGD, 2020.
     """
     outer = optax.sgd(1.0) if outer is None else outer
-    rule = LocalSGD(inner, outer, sync_every, warmup_steps, fragments, split_leaves)
+    rule = LocalSGD(
+        inner,
+        outer,
+        sync_every=sync_every,
+        warmup_steps=warmup_steps,
+        fragments=fragments,
+        split_leaves=split_leaves,
+        overlap=overlap,
+    )
     return from_rule(rule, axis_name=axis_name, codec=codec)
 
 
 def diloco(
-    inner: optax.GradientTransformation,
+    inner: optax.GradientTransformation | None = None,
     *,
     sync_every: int,
     outer_learning_rate: optax.ScalarOrSchedule = 0.7,
     outer_momentum: float = 0.9,
     fragments: int = 1,
     split_leaves: bool = False,
+    overlap: int = 0,
     codec: AnyCodec | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
@@ -123,11 +149,13 @@ def diloco(
 
     Args:
         inner: Any optax optimizer. Each worker keeps its own state, also across exchanges.
+            Without it, what comes in is an update already, as at the end of an `optax.chain`.
         sync_every: Steps from one exchange to the next.
         outer_learning_rate: The center's learning rate η, or a schedule that counts exchanges.
         outer_momentum: The center's momentum μ.
         fragments: As in `local_sgd`. More than one is streaming DiLoCo.
         split_leaves: As in `local_sgd`.
+        overlap: As in `local_sgd`.
         codec: Compresses the exchanges; see `jaxdist.codecs`.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
@@ -150,8 +178,12 @@ def diloco(
         arguments.number_between("outer_learning_rate", outer_learning_rate, 0)
     arguments.number_between("outer_momentum", outer_momentum, 0, 1, closed="[")
     outer = optax.sgd(outer_learning_rate, momentum=outer_momentum, nesterov=True)
-    return from_rule(
-        DiLoCo(inner, outer, sync_every, 0, fragments, split_leaves),
-        axis_name=axis_name,
-        codec=codec,
+    rule = DiLoCo(
+        inner,
+        outer,
+        sync_every=sync_every,
+        fragments=fragments,
+        split_leaves=split_leaves,
+        overlap=overlap,
     )
+    return from_rule(rule, axis_name=axis_name, codec=codec)

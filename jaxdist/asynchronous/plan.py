@@ -57,6 +57,11 @@ class Plan:
                 f"warmup_steps={rule.warmup_steps} is lockstep training. Set it to 0, and warm up "
                 "first in a call to fit with protocol='synchronous'."
             )
+        if rule.overlap:
+            raise ValueError(
+                f"overlap={rule.overlap} counts steps in lockstep, and here no worker waits for "
+                "another anyway. Set it to 0, or use protocol='synchronous'."
+            )
         if rule.sync_every is not None and policy != StalenessPolicy(max_lead=policy.max_lead):
             raise ValueError(
                 f"{rule.name} has its own way to merge late workers, and dropping or reweighting "

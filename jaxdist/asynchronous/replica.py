@@ -115,8 +115,9 @@ class Replica:
         behind = [j for j in range(count) if everything or not rule.due(self.steps, j)]
         pairs = zip(*map(jax.tree.leaves, (self.state.params, self.state.anchor)), strict=True)
         if behind and any((own != anchor).any() for own, anchor in pairs):
+            nothing = trees.wide_zeros(self.state.params)
             self.state = self._exchanged(
-                behind, trees.wide_zeros(self.state.params), self.steps, send
+                behind, nothing, self.steps, lambda p: send(p._replace(early=True))
             )
 
     def _context(self, step: int) -> Context:

@@ -31,6 +31,7 @@ class Push(NamedTuple):
     message: Tree
     fragment: int = 0
     clock: int | None = None
+    early: bool = False  # a closing exchange, for which the fragment is not due
 
 
 class Reply(NamedTuple):
@@ -107,7 +108,9 @@ class Server(Roster):
         self._absorb = functools.partial(exchange.absorb, rule)
         self._compiled_absorb: Callable[..., Tree] = jax.jit(self._absorb)
         self._interim = jax.jit(lambda *args: rule.interim(*args))
-        self._close = jax.jit(self._stepped, donate_argnums=(0, 1) if look_up else 0)
+        self._close = jax.jit(
+            self._stepped, donate_argnums=(0, 1) if look_up else 0, static_argnums=7
+        )
 
     def pull(self, worker: int, *request: Tree) -> tuple[Tree, int]:
         with self.lock:
@@ -152,18 +155,31 @@ class Server(Roster):
         weight = None if factor == 1 else factor
         # A lone push that meets nothing is the total as it is, and a compiled call would copy it.
         absorb = self._compiled_absorb if meets or weight or part.count else self._absorb
-        total, contribution = absorb(part.center, part.total, message, weight, context)
-        members = part.members | {push.worker}
-        part = _Part(part.center, part.shared, total, part.count + 1, part.weight + factor, members)
-        if self._is_full(part):
-            part = self._closed(part)
-        elif rows.sparse_paths(total):  # refuse now what the optimizer would refuse later
-            self._close.eval_shape(part.shared, part.center, total, 1, 1.0, self._clock, context)
+        if push.early and self._rule.commits_early:  # it has no part in the open round
+            total, contribution = absorb(part.center, None, message, weight, context)
+            closed = self._closed(_Part(part.center, part.shared, total, 1, factor), early=True)
+            part = part._replace(center=closed.center, shared=closed.shared)
+        else:
+            total, contribution = absorb(part.center, part.total, message, weight, context)
+            part = self._joined(part, total, push.worker, factor, context)
         self._parts[push.fragment] = part
         if not self._periodic:
             return Reply(True, self.version)
-        center = self._interim(part.center, total, context) if part.count else part.center
+        center = self._interim(part.center, part.total, context) if part.count else part.center
         return Reply(True, self.version, center, contribution if meets else None)
+
+    def _joined(
+        self, part: _Part, total: Tree, worker: int, factor: float, context: Context
+    ) -> _Part:
+        members = part.members | {worker}
+        part = _Part(part.center, part.shared, total, part.count + 1, part.weight + factor, members)
+        if self._is_full(part):
+            return self._closed(part)
+        if rows.sparse_paths(total):  # refuse now what the optimizer would refuse later
+            self._close.eval_shape(
+                part.shared, part.center, total, 1, 1.0, self._clock, context, False
+            )
+        return part
 
     def _params_at(self, push: Push) -> Tree:
         version, params = self._pulled.get(push.worker, (None, None))
@@ -179,13 +195,13 @@ class Server(Roster):
             return part.count >= self.workers
         return len(part.members) >= self._policy.quorum or self.live <= part.members
 
-    def _closed(self, part: _Part) -> _Part:
+    def _closed(self, part: _Part, early: bool = False) -> _Part:
         # A round that the end of the run cuts short counts its missing pushes as zeros.
         count = self.workers if self._rule.commits_in_rounds else part.count
         factor = None if part.weight == part.count else part.weight / part.count
         context = Context(self.latest_step, 0, self.workers, round=self.version)
         shared, center = self._close(
-            part.shared, part.center, part.total, count, factor, self._clock, context
+            part.shared, part.center, part.total, count, factor, self._clock, context, early
         )
         self.version += 1
         return _Part(center, shared)
@@ -199,9 +215,12 @@ class Server(Roster):
         factor: float | None,
         clock: Count | None,
         context: Context,
+        early: bool,
     ) -> tuple[Tree, Tree]:
         shared, late = set_clock(shared, clock), {"mean_weight": factor, "scale": factor}
-        change, shared = exchange.close(self._rule, center, shared, total, count, context, **late)
+        change, shared = exchange.close(
+            self._rule, center, shared, total, count, context, early=early, **late
+        )
         # In the arguments' order, or jit gives a donated moment's buffer to the parameters.
         return shared, optax.apply_updates(center, change)
 

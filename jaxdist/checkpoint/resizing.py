@@ -44,7 +44,9 @@ def resize(params: Tree, opt_state: Tree, workers: int | Workers) -> tuple[Tree,
 
     def residual(path: Path, leaf: jax.Array) -> jax.Array:
         held = any(
-            s.holds(path, "feedback") and path[len(s.path) + 2] == "residual" for s in summing
+            s.holds(path, "local", "move")
+            or (s.holds(path, "feedback") and path[len(s.path) + 2] == "residual")
+            for s in summing
         )
         return leaf * shrink if held else leaf
 

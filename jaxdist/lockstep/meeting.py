@@ -8,7 +8,7 @@ import jax
 from jaxdist import exchange
 from jaxdist.base.collectives import Group
 from jaxdist.base.shards import Spread
-from jaxdist.base.trees import Tree
+from jaxdist.base.trees import Flag, Tree
 from jaxdist.codecs import wire
 from jaxdist.codecs.summing import AnyCodec
 from jaxdist.lockstep import sharded_sum
@@ -31,10 +31,11 @@ class Part(NamedTuple):
     shared: Tree
     feedback: Tree
     traffic: Traffic
+    move: Tree = None  # what the worker has yet to make of the latest exchange, with an overlap
 
 
 def meet(
-    method: Method, spread: Spread, part: Part, params: Tree, context: Context
+    method: Method, spread: Spread, part: Part, params: Tree, context: Context, early: Flag = False
 ) -> tuple[Tree, Tree, Part]:
     """Returns this worker's contribution, the center's change, and `part` with its new state."""
     rule, group, feedback = method.rule, Group(method.axes), part.feedback
@@ -45,6 +46,8 @@ def meet(
         contribution = jax.lax.optimization_barrier(contribution)
     key = wire.key_for(context.step, context.worker)
     total, feedback = sharded_sum.total(method.codec, contribution, feedback, group, spread, key)
-    change, shared = exchange.close(rule, part.center, part.shared, total, group.size, context)
+    change, shared = exchange.close(
+        rule, part.center, part.shared, total, group.size, context, early=early
+    )
     traffic = part.traffic.after_exchange(group.sent, group.received)
     return contribution, change, part._replace(shared=shared, feedback=feedback, traffic=traffic)

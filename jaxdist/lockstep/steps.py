@@ -1,14 +1,11 @@
 """The kinds of step in lockstep: together, alone, and alone with the exchanges that are due."""
 
 import dataclasses
-import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist import exchange
 from jaxdist.base import trees
 from jaxdist.base.branching import branch
 from jaxdist.base.collectives import Group
@@ -17,9 +14,10 @@ from jaxdist.base.trees import Flag, Tree
 from jaxdist.fragments import Fragments
 from jaxdist.lockstep import sharded_sum
 from jaxdist.lockstep.meeting import Method, Part, meet
+from jaxdist.lockstep.turn import Turn
 from jaxdist.rule import Context
 from jaxdist.sparse import rows
-from jaxdist.state import RuleState, axes_within, find_states
+from jaxdist.state import Overlapping, RuleState, axes_within, find_states
 
 
 def together(
@@ -36,32 +34,30 @@ def together(
 def periodic(
     method: Method, grads: Tree, state: RuleState, params: Tree, context: Context, flush: Flag
 ) -> tuple[Tree, RuleState]:
+    rule, spread = method.rule, _spread(method, state, grads, params)
     # Nested optimizers' axes count too: a vmap over any of them would batch the predicate.
-    rule, axes = method.rule, axes_within(state)
-    update, state = _alone_or_warming_up(method, grads, state, params, context)
-    fragments, spread = Fragments.of(rule, params), _spread(method, state, grads, params)
+    axes, fragments = axes_within(state), Fragments.of(rule, params)
+    local, move = state.local if rule.overlap else (state.local, None)
+    step, state = _alone_or_warming_up(method, grads, state._replace(local=local), params, context)
+    # Tables take their step first, in place, so that an idle branch has nothing to do.
+    update, center, traffic = rows.settle(step, params, like=step), state.center, state.traffic
     due = [rule.due(context.step, j) for j in range(fragments.count)]
     warm, shared, feedback = context.step > rule.warmup_steps, [*state.shared], [*state.feedback]
-    # Tables take their step first, in place, so that an idle branch has nothing to do.
-    result, center, traffic = rows.settle(update, params, like=update), state.center, state.traffic
     for j in range(fragments.count):
-        # As under every driver, those that are due commit before those that are flushed.
         early = flush is not False and flush & jnp.logical_not(due[j]) & warm
-        before = jnp.where(early, j + sum(due[j:]), sum(due[:j])).astype(jnp.int32)
-        turn = _Turn(
-            method, spread, fragments, j, dataclasses.replace(context, round=context.round + before)
+        # As under every driver, those that are due commit before those that are flushed.
+        commits = context.round + jnp.where(early, j + sum(due[j:]), sum(due[:j])).astype(jnp.int32)
+        turn = Turn(method, spread, axes, fragments, j, dataclasses.replace(context, round=commits))
+        whole = Part(update, center, shared[j], feedback[j], traffic, move)
+        update, center, shared[j], feedback[j], traffic, move = turn.take(
+            whole, step, params, due[j], early, flush
         )
-        own, x, *carried = (fragments.touched(t, j) for t in (update, params, result, center))
-        idle = Part(carried[0], carried[1], shared[j], feedback[j], traffic)
-        exchanged = functools.partial(turn.exchanged, idle, own, x, early)
-        part = branch(due[j] | early, axes, exchanged, functools.partial(Part, *idle))
-        result, center = (
-            fragments.overlay(result, part.update),
-            fragments.overlay(center, part.center),
-        )
-        shared[j], feedback[j], traffic = part.shared, part.feedback, part.traffic
-    return result, state._replace(
-        center=center, shared=tuple(shared), feedback=tuple(feedback), traffic=traffic
+    return update, state._replace(
+        local=Overlapping(state.local, move) if rule.overlap else state.local,
+        center=center,
+        shared=tuple(shared),
+        feedback=tuple(feedback),
+        traffic=traffic,
     )
 
 
@@ -93,34 +89,6 @@ def _alone_or_warming_up(
         rows.with_equal_rows(warm_up, alone) if rows.sparse_paths(grads) else [warm_up, alone]
     )
     return branch(context.step <= method.rule.warmup_steps, axes_within(state), *branches)
-
-
-class _Turn(NamedTuple):
-    method: Method
-    spread: Spread
-    fragments: Fragments
-    fragment: int
-    context: Context
-
-    def exchanged(self, idle: Part, step: Tree, params: Tree, early: Flag) -> Part:
-        """The trees hold whole leaves. Cutting them here spares a local step the copies."""
-        method, spread, fragments, j, context = self
-        start, update = rows.unsettle(idle.update, step, params)
-        start, update, center = (fragments.part(t, j) for t in (start, update, idle.center))
-        x, update = start, trees.widen(update)
-        if early is not False:
-            # An early exchange comes after the step, so that the step's work is in it.
-            taken = jax.tree.map(lambda u: jnp.where(early, u, 0), update)
-            x, update = optax.apply_updates(x, taken), trees.subtract(update, taken)
-        part = idle._replace(update=update, center=center)
-        contribution, change, part = meet(method, spread, part, x, context)
-        center = optax.apply_updates(center, change)
-        update = exchange.adopt(method.rule, x, update, contribution, center, context)
-        if early is not False:
-            update = optax.tree.add(update, taken)
-        update = fragments.paste(idle.update, rows.settle(update, start, like=step), j)
-        part = part._replace(update=update, center=fragments.paste(idle.center, center, j))
-        return trees.keep_dtypes(part, idle)
 
 
 def _spread(method: Method, state: RuleState, grads: Tree, params: Tree | None) -> Spread:

@@ -15,6 +15,7 @@ from jaxdist.lockstep.meeting import Method
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse import rows
 from jaxdist.state import (
+    Overlapping,
     RuleState,
     Traffic,
     check_unstacked,
@@ -60,6 +61,11 @@ def from_rule(
         arguments.whole_number("sync_every", rule.sync_every)
     elif rule.warmup_steps or rule.fragments > 1:
         raise ValueError(f"{rule.name} has a warm-up or fragments, so it must set sync_every.")
+    if arguments.whole_number("overlap", rule.overlap, minimum=0) > (rule.sync_every or 0):
+        raise ValueError(
+            f"overlap={rule.overlap} is more than sync_every={rule.sync_every}, so an exchange "
+            "would start before the last has ended. Lower overlap, or raise sync_every."
+        )
     codec = summing.checked(codec)
     if codec is not None and rule.meets:
         raise ValueError(
@@ -85,11 +91,12 @@ class Lockstep(Method):
         trees.check_parameters(params)
         center = None if self.rule.sync_every is None else trees.widen(params)
         parts = Fragments.of(self.rule, params).split(params if center is None else center)
+        local = self.rule.init_local(params)
         holds_back = self.codec is not None or center is not None
         state = RuleState(
             tag=make_tag(self.rule.name, self.axes, holds_back and self.rule.reduces == "sum"),
             step=jnp.zeros((), jnp.int32),
-            local=self.rule.init_local(params),
+            local=Overlapping(local, trees.wide_zeros(params)) if self.rule.overlap else local,
             center=center,
             shared=tuple(self.rule.init_shared(part) for part in parts),
             feedback=tuple(summing.init(self.codec, part) for part in parts),

@@ -48,7 +48,7 @@ def test_follows_the_equations(workers):
         (jaxdist.elastic_averaging(SGD, sync_every=10), 0.9 * 2.5 * (1 - 0.9**3), 1),
         (
             optax.chain(optax.clip(9.0), jaxdist.diloco(SGD, sync_every=10)),
-            0.7 * 1.9 * 2.5 * (1 - 0.9**3),
+            2.5 * (1 - 0.9**3),
             1,
         ),
         (jaxdist.accumulate(SGD, 2), 2.5 * (1 - 0.9**2), 2),

@@ -239,6 +239,7 @@ def test_memory_is_flat_with_a_stalled_worker(protocol, name):
         ({"optimizer": optax.chain(optax.clip(1), METHODS["elastic"])}, "inside another"),
         ({"optimizer": jaxdist.diloco(jaxdist.synchronous(SGD), sync_every=2)}, "inside another"),
         ({"optimizer": jaxdist.local_sgd(SGD, sync_every=2, warmup_steps=1)}, "warmup_steps"),
+        ({"optimizer": jaxdist.diloco(SGD, sync_every=2, overlap=1)}, "overlap=1"),
         ({"optimizer": jaxdist.synchronous(SGD, codec=codecs.power_sgd(1))}, "only in lockstep"),
         ({"optimizer": optax.MultiSteps(CLIPPED, 2)}, "jaxdist.accumulate"),
         ({"optimizer": METHODS["elastic"], "policy": StalenessPolicy(quorum=2)}, "only max_lead"),

@@ -193,8 +193,7 @@ def test_split_leaves_take_turns_by_rows(way):
         x = reference.step(x, flat(g, 1))
 
     if way == "server":
-        for j in (0, 2):  # the closing exchange
-            reference.exchange(j, x)
+        reference.close(x)
         batches = [jax.tree.map(lambda x: x[0], g) for g in grads]
         options = {"steps": 5, "workers": 1, "protocol": "parameter_server"}
         result = jaxdist.fit(optax.tree.vdot, LAYERS, STREAMING, lambda *_: batches, **options)
