@@ -27,7 +27,7 @@ def batch_source(data: Tree, workers: int, batch_size: int | None, seed: int) ->
     share = _count_examples(data) // workers
     if batch_size is None:
         batch_size = max(1, min(DEFAULT_BATCH_SIZE, share))
-    if arguments.whole_number("per_worker_batch_size", batch_size) > share:
+    if (batch_size := arguments.whole_number("per_worker_batch_size", batch_size)) > share:
         raise ValueError(
             f"data has {_count_examples(data)} examples, too few for {workers} workers with "
             f"per_worker_batch_size={batch_size}. Pass a smaller batch size or fewer workers."

@@ -1,7 +1,7 @@
 """Groups of leaves, or of their rows, that take turns to be exchanged."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -40,21 +40,22 @@ class Fragments:
     def of(cls, rule: Rule, like: Tree) -> "Fragments":
         return cls(like, rule.fragments, rule.split_leaves)
 
-    def touched(self, tree: Tree, fragment: int) -> Tree:
-        """`tree` with None in place of the leaves that `fragment` has no piece of."""
-        return self._map(lambda i, k, leaf: leaf, fragment, tree)
-
     def part(self, tree: Tree, fragment: int) -> Tree:
-        """The same, with only the fragment's rows."""
-        return self._map(_piece, fragment, tree)
+        """The fragment's rows of `tree`, with None for the leaves that it has none of."""
+        return self._structure.unflatten(
+            _piece(owners.index(fragment), len(owners), leaf) if fragment in owners else None
+            for owners, leaf in zip(self._owners, self._structure.flatten_up_to(tree), strict=True)
+        )
 
     def paste(self, tree: Tree, part: Tree, fragment: int) -> Tree:
-        """The `touched` leaves of `tree`, with `part` in its place."""
-        return self._map(_pasted, fragment, tree, part)
-
-    def overlay(self, tree: Tree, touched: Tree) -> Tree:
-        pairs = zip(*map(self._structure.flatten_up_to, (tree, touched)), strict=True)
-        return self._structure.unflatten(old if new is None else new for old, new in pairs)
+        """`tree` with `part` in its place."""
+        columns = zip(self._owners, *map(self._structure.flatten_up_to, (tree, part)), strict=True)
+        return self._structure.unflatten(
+            _pasted(owners.index(fragment), len(owners), leaf, piece)
+            if fragment in owners
+            else leaf
+            for owners, leaf, piece in columns
+        )
 
     def split(self, tree: Tree) -> list[Tree]:
         return [self.part(tree, fragment) for fragment in range(self.count)]
@@ -72,18 +73,12 @@ class Fragments:
 
         return self._structure.unflatten(whole(*entry) for entry in enumerate(self._owners))
 
-    def _map(self, fn: Callable[..., Leaf], fragment: int, *trees: Tree) -> Tree:
-        """Maps `fn(piece, pieces, *leaves)` over the fragment's leaves."""
-        columns = zip(self._owners, *map(self._structure.flatten_up_to, trees), strict=True)
-        return self._structure.unflatten(
-            fn(owners.index(fragment), len(owners), *leaves) if fragment in owners else None
-            for owners, *leaves in columns
-        )
-
 
 def _piece(i: int, k: int, leaf: Leaf) -> Leaf:
     if k == 1:
         return leaf
+    if isinstance(leaf, Replacement):
+        return Replacement(_piece(i, k, leaf.table))
     shape = (len(range(i, len(leaf), k)), *leaf.shape[1:])
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(shape, leaf.dtype)

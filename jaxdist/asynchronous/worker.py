@@ -69,7 +69,7 @@ class Worker:
 
     Attributes:
         steps: The batches that it has trained on.
-        merged_at: Its `steps` when it was made the mean of other workers, if it was.
+        marks: Its `steps` when it was last "merged" from other workers, or "closed".
     """
 
     def __init__(
@@ -80,7 +80,8 @@ class Worker:
         self._replica = replica = Replica(plan.compiled, worker, model, device)
         self._windows = Windows(plan.wrappers, model, device)
         replica.steps, replica.version, replica.clock = steps // plan.batches_a_step, version, 0
-        self.steps, self.merged_at = steps, -1
+        self.steps = steps
+        self.marks: dict[str, int] = {}
         self._seen: Tree = None
 
     def figures(self) -> Metrics:
@@ -137,7 +138,9 @@ class Worker:
     def finish(self) -> None:
         """Hands in the work that the worker still holds."""
         self.empty_windows()
-        self._replica.flush(self._owner.push, everything=self.steps == self.merged_at)
+        if self.marks.get("closed") != self.steps:
+            self._replica.flush(self._owner.push, everything=self.marks.get("merged") == self.steps)
+            self.marks["closed"] = self.steps
 
     def state(self) -> dict[str, Tree]:
         counts = {name: getattr(self._replica, name) for name in ("steps", "version", "clock")}

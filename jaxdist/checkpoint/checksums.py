@@ -54,6 +54,8 @@ def _own_blocks(array: jax.Array | np.ndarray) -> Iterator[tuple[np.ndarray, lis
 def _of_block(block: np.ndarray, corner: list[int], shape: tuple[int, ...]) -> int:
     if jax.dtypes.itemsize_bits(block.dtype) < 8:  # the unused bits are not stored
         block = block.astype(np.float32)
+    if not block.dtype.isnative:
+        block = block.astype(block.dtype.newbyteorder("="))
     width = min(4, block.itemsize)
     strides = [math.prod(shape[axis + 1 :]) * block.itemsize // width for axis in range(len(shape))]
     # From the last axis that is cut on, the block's words are consecutive in the array.

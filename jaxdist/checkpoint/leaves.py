@@ -52,9 +52,23 @@ def storable(leaf: Leaf) -> jax.Array | np.ndarray:
     return np.asarray(leaf, trees.dtype_of(leaf))
 
 
-def restored(stored: Leaf | None, like: Leaf) -> Leaf:
+def placement(name: str, like: Leaf) -> jax.sharding.Sharding | None:
+    """Where to restore a leaf to. It is checked here, or Orbax's error would pass for damage."""
+    sharding = getattr(like, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
+        mesh = jax.sharding.get_mesh()  # eval_shape names only a mesh's form
+        sharding = None if mesh.empty else jax.NamedSharding(mesh, sharding.spec)
+    try:
+        if sharding:
+            sharding.shard_shape(np.shape(like))
+    except Exception as error:
+        raise ValueError(f"Leaf {name} of like cannot have its sharding: {error}") from error
+    return sharding
+
+
+def restored(stored: Leaf | None, like: Leaf, sharding: jax.sharding.Sharding | None) -> Leaf:
     """The inverse of `storable`. An empty array is not stored at all."""
     if stored is None:
         empty = np.zeros(np.shape(like), trees.dtype_of(like))
-        return jax.device_put(empty, like.sharding) if getattr(like, "sharding", None) else empty
+        return jax.device_put(empty, sharding) if sharding else empty
     return jax.random.wrap_key_data(stored, dtype=like.dtype) if trees.is_key(like) else stored

@@ -31,6 +31,9 @@ class Series:
         self.folder = epath.Path(folder if "://" in folder else os.path.abspath(folder))
         self._prefix = prefix
 
+    def create(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+
     def numbers(self) -> list[int]:
         return sorted(number for number, path in self._named("") if self._is_finished(path))
 
@@ -66,17 +69,20 @@ class Series:
 
     def _advice(self, damaged: int) -> str:
         numbers = self.numbers()
-        for number in reversed([number for number in numbers if number < damaged]):
+        for number in reversed([number for number in numbers if number != damaged]):
+            name = self._path(number).name
+            which = f"The one {'before' if number < damaged else 'after'} it, {name},"
             try:
-                (earlier := Stored(self._path(number))).verify()
+                (other := Stored(self._path(number))).verify()
             except ValueError:
                 continue
             except OSError as error:
-                return f"The one before it, {self._path(number).name}, could not be read: {error}."
-            later = " and ".join(self._path(n).name for n in numbers if n > number)
-            state = "is whole" if earlier.version > 1 else "is whole, as far as format 1 can tell"
-            return (
-                f"The one before it, {self._path(number).name}, {state}. Delete {later}, or move "
-                "it out of the folder, and the same call resumes from there."
+                return f"{which} could not be read: {error}."
+            whole = (
+                f"{which} is whole{'' if other.version > 1 else ', as far as format 1 can tell'}."
             )
+            if number > damaged:
+                return f"{whole} A call with more steps resumes from there."
+            later = " and ".join(self._path(n).name for n in numbers if n > number)
+            return f"{whole} Delete {later}, or move it away, and the same call resumes from there."
         return "No whole one comes before it. Put back a copy, or start again in another folder."

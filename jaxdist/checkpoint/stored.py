@@ -98,11 +98,13 @@ class Stored:
     def read(self, item: str, like: Tree) -> Tree:
         wanted = leaves.by_name(like, self.version)
         self._check_fits(item, {name: leaves.type_of(leaf) for name, leaf in wanted.items()})
-        shardings = {name: getattr(x, "sharding", None) for name, x in wanted.items() if np.size(x)}
-        arrays = self._arrays(item, shardings)
+        places = {name: leaves.placement(name, leaf) for name, leaf in wanted.items()}
+        arrays = self._arrays(
+            item, {name: places[name] for name in wanted if np.size(wanted[name])}
+        )
         for name in filter(is_tag, arrays):
             check_version(self.name, int(arrays[name].max()))
-        values = [leaves.restored(arrays.get(name), leaf) for name, leaf in wanted.items()]
+        values = [leaves.restored(arrays.get(name), x, places[name]) for name, x in wanted.items()]
         return jax.tree.unflatten(jax.tree.structure(like), values)
 
     def verify(self) -> None:

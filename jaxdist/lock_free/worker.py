@@ -59,6 +59,7 @@ class LockFreeWorker:
             params, batch, *plan.job.keys(worker, step)
         )
         self._wanted = 1
+        self.marks: dict[str, int] = {}
 
     @property
     def steps(self) -> int:

@@ -92,8 +92,12 @@ def _alone_or_warming_up(
 
 
 def _spread(method: Method, state: RuleState, grads: Tree, params: Tree | None) -> Spread:
-    # Workers whose own optimizers exchange on every step never differ.
-    inner = [found for found in find_states(state.local) if found.is_rule]
+    # Workers whose own optimizers exchange on every step never differ, unless that is masked.
+    def is_masked(node: Tree) -> bool:
+        return isinstance(node, optax.MaskedState)
+
+    local = jax.tree.map(lambda x: None if is_masked(x) else x, state.local, is_leaf=is_masked)
+    inner = [found for found in find_states(local) if found.is_rule]
     twins = dict.fromkeys(axis for f in inner if not f.under("center") for axis in f.axes)
     return spread_of(grads if params is None else params, state.step, method.axes, tuple(twins))
 

@@ -31,26 +31,23 @@ class Turn(NamedTuple):
     ) -> Part:
         """`whole` has all leaves. `step` is the rule's own update, which its tables have taken."""
         fragments, j, rule = self.fragments, self.fragment, self.method.rule
-        idle = _map_trees(lambda tree: fragments.touched(tree, j), whole)
-        step, params = fragments.touched(step, j), fragments.touched(params, j)
+        # Only the fragment's rows pass through the branch, which copies whatever it returns.
+        idle = _map_trees(lambda tree: fragments.part(tree, j), whole)
         lands = bool(rule.overlap) and rule.due(self.context.step - rule.overlap, j) | flush
 
-        def busy() -> Part:  # leaves are cut in here, which spares a local step the copies
-            start, update = rows.unsettle(idle.update, step, params)
-            part = _map_trees(
-                lambda tree: fragments.part(tree, j), idle._replace(update=trees.widen(update))
-            )
-            start = fragments.part(start, j)
+        def busy() -> Part:
+            steps = fragments.part(rows.densify(step, params), j)
+            start, update = rows.unsettle(idle.update, steps, fragments.part(params, j))
+            part = idle._replace(update=trees.widen(update))
             if rule.overlap:
                 part = self._overlapped(part, start, lands, due | early, early, flush)
             else:
                 part = self._exchanged(part, start, early)
-            part = part._replace(update=rows.settle(part.update, start, like=step))
-            pasted = _map_trees(lambda new, old: fragments.paste(old, new, j), part, idle)
-            return trees.keep_dtypes(pasted, idle)
+            update = rows.settle(part.update, start, like=idle.update)
+            return trees.keep_dtypes(part._replace(update=update), idle)
 
         part = branch(due | early | lands, self.axes, busy, lambda: idle)
-        return _map_trees(lambda new, old: fragments.overlay(old, new), part, whole)
+        return _map_trees(lambda new, old: fragments.paste(old, new, j), part, whole)
 
     def _exchanged(self, part: Part, params: Tree, early: Flag) -> Part:
         update = part.update

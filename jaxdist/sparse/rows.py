@@ -1,6 +1,7 @@
 """Values that stand for a table without costing a table."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -241,14 +242,17 @@ def settle(update: Tree, params: Tree, like: Tree) -> Tree:
     return jax.tree.map(applied, like, update, params, is_leaf=is_deferred)
 
 
-def unsettle(settled: Tree, update: Tree, params: Tree) -> tuple[Tree, Tree]:
-    """`params` and a dense `update`, without a read of the tables that `settle` overwrote."""
+def unsettle(settled: Tree, steps: Tree, params: Tree) -> tuple[Tree, Tree]:
+    """`params` and a dense update, given the tables' dense `steps`. It reads no old table."""
+
+    def update(leaf: Leaf, step: jax.Array) -> jax.Array:
+        return step if is_deferred(leaf) else leaf
 
     def before(leaf: Leaf, step: jax.Array, table: jax.Array) -> jax.Array:
         return trees.widen(leaf.table) - step if is_deferred(leaf) else table
 
-    dense = densify(update, params)
-    return jax.tree.map(before, settled, dense, params, is_leaf=is_deferred), dense
+    each = functools.partial(jax.tree.map, is_leaf=is_deferred)
+    return each(before, settled, steps, params), each(update, settled, steps)
 
 
 def no_change(shapes: Tree, params: Tree) -> Tree:

@@ -28,7 +28,8 @@ def train(
     def save() -> None:
         progress.add(budget.drain(0))
         states = resuming.stack([worker.state() for worker in workers])
-        progress.save({"hub": center.arrays(), "workers": states}, center.books())
+        arrays, marks = center.arrays(), [worker.marks for worker in workers]
+        progress.save({"hub": arrays, "workers": states}, center.books() | {"marks": marks})
 
     with _Threads(workers, center, budget) as threads:
         running = True

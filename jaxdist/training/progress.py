@@ -51,11 +51,6 @@ class Progress:
             self.plan = dataclasses.replace(plan, job=job)
         self._saved = self._announced = sum(self.done)
 
-    def resized_at(self) -> list[int]:
-        """Each worker's steps when the number of workers changed, if the present leg began so."""
-        legs = self.checkpoints.legs if self.checkpoints else []
-        return legs[-1].first if legs[1:] and len(legs[-2].last) != len(self.done) else []
-
     def add(self, reports: list[Losses]) -> None:
         for worker, _, values in reports:
             self._reporter.add_losses(np.full(len(values), worker), values)

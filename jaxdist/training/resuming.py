@@ -34,10 +34,10 @@ def with_server(
         workers = _workers(plan, server, homes, progress.done)
         if stored.has("workers"):
             merged = _merged(plan, stack([worker.state() for worker in former]), len(former))
+            closed = all(worker.marks.get("closed") == worker.steps for worker in former)
             for i, worker in enumerate(workers):
+                worker.marks["closed" if closed else "merged"] = worker.steps
                 worker.load({**merged, "local": trees.own_keys(merged["local"], i)})
-    for worker, step in zip(workers, progress.resized_at(), strict=False):
-        worker.merged_at = step
     return server, workers
 
 
@@ -98,6 +98,8 @@ def _as_stored(
         states = stored.read("workers", stacked_like(workers[0].state(), len(done)))
         for i, worker in enumerate(workers):
             worker.load(_row(states, i))
+        for worker, marks in zip(workers, stored.facts["books"].get("marks", ()), strict=False):
+            worker.marks = dict(marks)
     return server, workers
 
 

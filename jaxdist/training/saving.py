@@ -29,6 +29,7 @@ class Checkpoints:
         self, path: str | os.PathLike[str], every: int | None, lockstep: bool, reporter: Reporter
     ) -> None:
         self._series, self.every = Series(path, OF_FIT), every
+        self._series.create()  # so that a wrong path shows before the training, not after it
         self._lockstep, self._reporter = lockstep, reporter
         self.legs: list[Leg] = []
         self._written: set[int] = set()

@@ -5,7 +5,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdist.base import abstract, meshes, trees
+from jaxdist.base import meshes, trees
 from jaxdist.base.trees import Leaf, Path, Tree
 from jaxdist.state import find_states
 from jaxdist.workers.layout import Layout
@@ -27,31 +27,36 @@ def model_specs(tree: Tree, specs: Tree | None, layout: Layout) -> Tree:
                 f"specs has {spec!r} at {trees.spell(path)}, but needs a PartitionSpec over the "
                 f"mesh's model axes, {model_axes}. Leave the worker axis out: it is added for you."
             )
-    unused, states = set(given), find_states(tree)
-    firsts: dict[Path, tuple[int, ...]] = {}
+    shapes = {path: np.shape(leaf) for path, leaf in trees.by_path(tree).items()}
 
-    def choose(path: Path, leaf: Leaf) -> P:
-        starts = [path[:n] for n in range(len(path), -1, -1)]
-        for match in (*starts, *(path[n:] for n in range(1, len(path)))):
-            if match in given and len(given[match]) <= np.ndim(leaf):
-                unused.discard(match)
-                # The first leaf that a spec is for is the parameter, and the others are its state.
-                first = firsts.setdefault(match, np.shape(leaf))
-                if match not in starts and first != np.shape(leaf):
-                    return abstract.spec_like(given[match], first, np.shape(leaf), layout.mesh)
-                if any(state.holds(path) for state in states):  # it has counters and cut leaves too
-                    spec = given[match] if trees.is_float(leaf) else P()
-                    return meshes.fitted(spec, np.shape(leaf), layout.mesh)
-                return given[match]
-        return P()
+    def match(path: Path) -> Path | None:
+        ends = (
+            *(path[:n] for n in range(len(path), -1, -1)),
+            *(path[n:] for n in range(1, len(path))),
+        )
+        return next(
+            (end for end in ends if end in given and len(given[end]) <= len(shapes[path])), None
+        )
 
-    chosen = trees.map_with_path(choose, tree)
-    if unused:
+    matches, states = {path: match(path) for path in shapes}, find_states(tree)
+    if unused := set(given) - set(matches.values()):
         raise ValueError(
             f"specs names {trees.spell(min(unused))}, but no leaf with that path has enough axes "
             "for it. Give specs the structure of the tree, or of its parameters."
         )
-    return chosen
+    own = {path for path in shapes if any(state.holds(path) for state in states)}
+    others = {(matches[path], shape) for path, shape in shapes.items() if path not in own}
+
+    def choose(path: Path, leaf: Leaf) -> P:
+        key, shape = matches[path], shapes[path]
+        if key is None or path not in own:
+            return P() if key is None else given[key]
+        # jaxdist's own state also has counters, queues of a parameter, and some of its rows.
+        queued = (key, shape) not in others and (key, shape[1:]) in others
+        spec = P(*[None] * queued, *given[key]) if trees.is_float(leaf) else P()
+        return meshes.fitted(spec, shape, layout.mesh)
+
+    return trees.map_with_path(choose, tree)
 
 
 def _present_spec(leaf: Leaf, model_axes: tuple[str, ...]) -> P:

@@ -175,7 +175,7 @@ def test_a_rule_that_sums_gets_what_was_held_back_once(tmp_path, tx, protocol):
     assert result.params.tolist() == [-8, -2]
 
 
-@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("batch_size", [1, np.int64(2)])
 def test_other_workers_finish_the_epoch(tmp_path, batch_size):
     def counts(steps, workers, size):
         options = {"per_worker_batch_size": size, "checkpoint_dir": tmp_path, "workers": workers}
@@ -207,3 +207,23 @@ def test_a_run_whose_data_ended_can_be_run_again(tmp_path, protocol, batches):
         with pytest.warns(UserWarning, match="ran out of data"):
             result = fit_slope(tx, [-1] * batches, checkpoint_dir=tmp_path, **options)
         assert (result.params, len(result.losses)) == (batches, 2 * batches)
+
+
+@pytest.mark.parametrize("method", [jaxdist.elastic_averaging, jaxdist.diloco])
+def test_a_worker_that_has_handed_in_its_work_does_not_again(tmp_path, method):
+    tx, start = method(optax.sgd(0.3), sync_every=5), jnp.ones((), "bfloat16")
+    options = {
+        "steps": 10,
+        "workers": 1,
+        "protocol": "parameter_server",
+        "checkpoint_dir": tmp_path,
+    }
+    with pytest.warns(UserWarning, match="ran out of data"):
+        first, second = (fit_slope(tx, [1, 1, 1], start, **options) for _ in range(2))
+    assert (second.params, second.metrics["pushes"]) == (first.params, 1)
+
+
+def test_a_folder_that_cannot_be_made_shows_before_the_first_step(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError):
+        fit_slope(SGD, steps=3, checkpoint_dir=tmp_path / "file/run", callback=pytest.fail)

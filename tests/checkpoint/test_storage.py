@@ -195,3 +195,26 @@ def test_a_file_that_may_not_be_read_is_reported_as_that(pattern):
                 checkpoint.restore(folder, START)
         finally:
             os.seteuid(user)
+
+
+def test_a_damaged_step_before_the_last_names_the_last(tmp_path):
+    train(tmp_path, 4)
+    (tmp_path / "jaxdist_3/manifest/metadata").write_text("")
+    with pytest.raises(ValueError, match=r"jaxdist_4, is whole. A call with more steps"):
+        train(tmp_path, 4)
+    assert train(tmp_path, 5) == 5
+
+
+def test_what_is_odd_about_like_is_not_called_damage(tmp_path):
+    tree = {"w": np.arange(6, dtype="f4"), "swapped": np.arange(3, dtype=">i4")}
+    checkpoint.save(tmp_path, tree)
+    with jax.set_mesh(jax.make_mesh((2, 4), ("two", "four"))):
+        like = {**tree, "w": jax.eval_shape(lambda: jnp.zeros(6, out_sharding=jax.P("two")))}
+        restored = checkpoint.restore(tmp_path, like)
+    assert restored["w"].addressable_data(0).shape == (3,)
+    chex.assert_trees_all_equal(jax.device_get(restored), tree)
+    uneven = jax.NamedSharding(mesh_of(four=4), jax.P("four"))
+    with pytest.raises(ValueError, match="Leaf w of like"):
+        checkpoint.restore(
+            tmp_path, {**tree, "w": jax.ShapeDtypeStruct((6,), "f4", sharding=uneven)}
+        )

@@ -277,3 +277,19 @@ def test_eight_devices_a_worker():
     code += "for name in t.CODECS: t.assert_one_message(name, model=8)"
     path = os.pathsep.join(map(str, pathlib.Path(__file__).parents[:2]))
     subprocess.run([sys.executable, "-c", code], env={**os.environ, "PYTHONPATH": path}, check=True)
+
+
+def test_chips_that_share_only_some_leaves_keep_the_others_apart():
+    parts = {"shared": passing(None, axis_name="chip"), "expert": optax.identity()}
+    tx = jaxdist.local_sgd(
+        optax.partition(parts, {k: k for k in parts}), sync_every=1, axis_name="island"
+    )
+    params = dict.fromkeys(parts, 0.0)
+
+    def step(grad):
+        return tx.update(dict.fromkeys(parts, grad), tx.init(params), params)[0]
+
+    updates = jax.vmap(jax.vmap(step, axis_name="chip"), axis_name="island")(
+        jnp.array([[1.0, 10], [3, 30]])
+    )
+    assert (updates["shared"][0].tolist(), updates["expert"][0].tolist()) == ([11, 11], [2, 20])

@@ -279,3 +279,14 @@ def test_everything_but_replicate_works_inside_a_jit(in_context):
             return workers.consensus(sums) + jaxdist.eval_params(state, params).sum()
 
         assert evaluate(np.ones((8, 3))) == 12 + 8
+
+
+def test_one_spec_reaches_every_leaf_of_its_name_and_their_queues():
+    params, tx = (
+        {"a": {"w": np.ones((8, 16))}, "b": {"w": np.ones((16, 4))}},
+        jaxdist.delayed(ADAM, delay=3),
+    )
+    tree = {"opt_state": tx.init(params), "params": params}
+    placed = jaxdist.Workers(mesh=grid(AUTO)).replicate(tree, specs={"w": P(None, "model")})
+    shapes = {shard_shape(x)[1:] for x in jax.tree.leaves(placed) if x.ndim > 2}
+    assert shapes == {(8, 4), (16, 1), (3, 8, 4), (3, 16, 1)}
