@@ -171,7 +171,7 @@ def _mean_square(leaves: list[Leaf], stacked: int) -> float:
             [leaf] if whole else {str(s.index): s.data for s in leaf.addressable_shards}.values()
         ):
             by_place[frozenset(x.devices()) if isinstance(x, jax.Array) else None].append(x)
-    with jax.set_mesh(None):
+    with meshes.no_context():
         norms = jax.device_get([_norms(arrays) for arrays in by_place.values()])
     workers = math.prod(np.shape(leaves[0])[:stacked])
     if stacked and not getattr(leaves[0], "is_fully_addressable", True):

@@ -4,6 +4,7 @@ jaxdist computes on Auto axes, where the compiler follows shardings, and hands r
 form that the caller works in.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 
@@ -74,6 +75,12 @@ def context_mesh() -> Mesh | None:
         return None
 
 
+def no_context() -> contextlib.AbstractContextManager[object]:
+    """`set_mesh(None)`, but only where there is a mesh: jit would take it for a new context."""
+    empty = jax.sharding.get_abstract_mesh().empty
+    return contextlib.nullcontext() if empty else jax.set_mesh(None)
+
+
 def as_auto(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
@@ -109,7 +116,7 @@ def off_mesh(tree: Tree) -> Tree:
         data = jax.device_get(jax.random.key_data(leaf))
         return jax.random.wrap_key_data(data, dtype=leaf.dtype)
 
-    with jax.set_mesh(None):
+    with no_context():
         return jax.tree.map(move, tree)
 
 
@@ -121,6 +128,6 @@ def apart_from_context(fn: Callable[[Tree], Tree], tree: Tree) -> Tree:
             home = sharding.mesh if home.empty else home
             tree = rehomed(tree, as_auto(sharding.mesh))
             break
-    with jax.set_mesh(None):
+    with no_context():
         result = fn(tree)
     return rehomed(result, home)

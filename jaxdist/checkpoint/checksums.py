@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-_R, _MODULUS, _CHUNK = 0x9E3779B97F4A7C15, 2**64, 2**16
+_R, _MODULUS, _CHUNK = 0x9E3779B97F4A7C15, 2**64, 2**18
 _THREADS = 4  # each may hold a copy of one shard
 
 

@@ -121,7 +121,7 @@ def fit(
     job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant)
     plan = None if lockstep else Plan.of(job, workers.size, policy or StalenessPolicy())
 
-    with jax.set_mesh(None), Reporter(steps, progress, callback, context) as reporter:
+    with meshes.no_context(), Reporter(steps, progress, callback, context) as reporter:
         checkpoints = None
         if checkpoint_dir is not None:
             checkpoints = Checkpoints(checkpoint_dir, checkpoint_every, lockstep, reporter)

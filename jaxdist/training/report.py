@@ -127,7 +127,7 @@ class Reporter:
         if self.callback is not None:
             seconds = time.perf_counter() - self._start
             model = functools.partial(meshes.apart_from_context, lambda _: eval_params(), None)
-            with jax.set_mesh(None if self._mesh.empty else self._mesh):
+            with meshes.no_context() if self._mesh.empty else jax.set_mesh(self._mesh):
                 self.callback(StepRecord(step, loss, seconds, model, metrics))
 
     def result(self, params: Tree, opt_state: Tree, metrics: Metrics) -> Result:

@@ -39,7 +39,7 @@ def replicate(layout: Layout, tree: Tree, specs: Tree | None) -> Tree:
 
     shardings = jax.tree.map(lambda spec: NamedSharding(layout.mesh, spec), specs)
     if layout.mesh.is_multi_process:
-        with jax.set_mesh(None):
+        with meshes.no_context():
             tree = jax.tree.map(processes.put_everywhere, processes.from_first(tree), shardings)
     with jax.set_mesh(layout.mesh):
         tree = jax.device_put(tree, shardings)
