@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -13,11 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from link_traffic import bytes_of
 
 import jaxdist
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def sampled(values, *quick):
+    """All of `values` for `make test-slow`, but for the `quick` ones, which `make test` runs."""
+    return [value if value in quick else slow(value) for value in values]
 
 
 def mesh_of(**sizes):

@@ -243,10 +243,10 @@ def test_power_sgd_sends_a_low_rank_matrix_whole_after_a_zero_one():
 
 
 @pytest.mark.parametrize("codec", [codecs.top_k(0.01), codecs.threshold()])
-def test_a_leaf_too_long_to_index_is_refused(codec):
+def test_a_leaf_too_long_to_index_and_without_equal_pieces_is_refused(codec):
     tx = jaxdist.synchronous(optax.sgd(1.0), codec=codec)
-    with pytest.raises(ValueError, match=r"2,147,483,648 entries.*Split"):
-        jax.eval_shape(tx.init, jax.ShapeDtypeStruct((2**16, 2**15), "f4"))
+    with pytest.raises(ValueError, match=r"2,147,483,659 entries.*Split"):
+        jax.eval_shape(tx.init, jax.ShapeDtypeStruct((2**31 + 11,), "f4"))  # a prime
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import MAPS, collectives_in, run, stack, stepper
+from support import MAPS, collectives_in, run, slow, stack, stepper
 
 import jaxdist
 from jaxdist import codecs
@@ -33,7 +33,7 @@ def gradients(steps, workers):
 
 
 @pytest.mark.parametrize("name", CODECS)
-@pytest.mark.parametrize("kind", ["shard_map checked", "Workers x model"])
+@pytest.mark.parametrize("kind", ["shard_map checked", slow("Workers x model")])
 def test_applied_plus_residuals_is_what_all_put_in(name, kind):
     grads = gradients(3, 4)
     params, state = run(passing(CODECS[name]), PARAMS, grads, kind)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from method_cases import CASES, EVERY_STEP, WORKERS, as_flat, loss, problem
-from support import MAPS, collectives_in, counting_compilations, run, stack, stepper
+from support import MAPS, collectives_in, counting_compilations, run, sampled, stack, stepper
 
 import jaxdist
 
@@ -25,7 +25,7 @@ def assert_matches(params, state, reference, x):
 
 
 @each_case
-@pytest.mark.parametrize("kind", MAPS)
+@pytest.mark.parametrize("kind", sampled(MAPS, "vmap", "shard_map checked", "Workers x model"))
 def test_follows_the_equations_and_is_traced_once(case, kind):
     start, targets, reference, x = problem(case)
     tx = CASES[case][0]
@@ -42,7 +42,7 @@ def test_follows_the_equations_and_is_traced_once(case, kind):
 
 
 @each_case
-@pytest.mark.parametrize("kind", ["pmap", "shard_map checked", "Workers crowded"])
+@pytest.mark.parametrize("kind", sampled(["pmap", "shard_map checked", "Workers crowded"], "pmap"))
 def test_runs_in_a_scan_with_init_inside_the_map(case, kind):
     start, targets, reference, x = problem(case)
     tx = CASES[case][0]
@@ -58,7 +58,9 @@ def test_runs_in_a_scan_with_init_inside_the_map(case, kind):
 
 
 @each_case
-@pytest.mark.parametrize("kind", ["pmap", "shard_map checked", "Workers", "Workers crowded"])
+@pytest.mark.parametrize(
+    "kind", sampled(["pmap", "shard_map checked", "Workers", "Workers crowded"], "Workers crowded")
+)
 def test_collectives_stay_in_the_exchange_branch(case, kind):
     start, targets, _, _ = problem(case)
     tx = CASES[case][0]

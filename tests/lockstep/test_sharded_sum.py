@@ -16,7 +16,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from link_traffic import collectives_of, crossing
-from support import assert_close, mesh_of, stack, stepper
+from support import assert_close, mesh_of, sampled, slow, stack, stepper
 
 import jaxdist
 from jaxdist import codecs
@@ -46,7 +46,6 @@ SPECS = {
 }
 ZEROS = {name: np.zeros(shape, "f4") for name, shape in SHAPES.items()}
 SMALLEST_MATRIX = 4 * 256 * 64
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def gradients(workers, seed=0):
@@ -143,7 +142,7 @@ def test_the_counter_on_a_hand_written_exchange():
     assert crossing(collectives_of(exchange.lower(jnp.ones((2, 400)))), 4) == 4 * (400 + 1600 + 400)
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", sampled(CODECS, "none", "quantize", "power_sgd"))
 @pytest.mark.parametrize(
     ("kind", "count", "model"),
     [
@@ -157,9 +156,7 @@ def test_one_message_crosses(name, kind, count, model):
     assert_one_message(name, "map", kind, count, model)
 
 
-@pytest.mark.parametrize(
-    "name", ["quantize", *map(slow, ["none", "cast", "top_k", "threshold", "power_sgd"])]
-)
+@pytest.mark.parametrize("name", sampled(CODECS, "quantize"))
 @pytest.mark.parametrize(
     ("way", "kind"),
     [
@@ -220,9 +217,7 @@ def test_a_codec_whose_state_grows_with_the_leaf_sees_it_whole():
     assert_close(params["columns"][0], gradients(2)["columns"].mean(0), atol=2e-3)
 
 
-@pytest.mark.parametrize(
-    "name", ["none", "top_k", *map(slow, ["cast", "quantize", "threshold", "power_sgd"])]
-)
+@pytest.mark.parametrize("name", sampled(CODECS, "none", "quantize"))
 @pytest.mark.parametrize("model", [1, slow(2)])
 def test_nested_methods_cross_the_slow_axis_once(name, model):
     inner = jaxdist.synchronous(optax.identity(), axis_name="chip")

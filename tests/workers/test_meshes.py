@@ -14,7 +14,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from link_traffic import collectives_of
-from support import assert_close, counting_compilations, run, stepper
+from support import assert_close, counting_compilations, run, sampled, slow, stepper
 
 import jaxdist
 from jaxdist import checkpoint, codecs
@@ -22,7 +22,6 @@ from jaxdist import checkpoint, codecs
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 ADAM = optax.adam(0.1, eps=1e-4)
 each_kind = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["Auto", "Explicit"])
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def grid(kind, workers=2, model=4):
@@ -38,9 +37,7 @@ def assert_explicit():
     assert jax.sharding.get_abstract_mesh().explicit_axes == ("model",)
 
 
-@pytest.mark.parametrize(
-    "case", [c if c in ("streaming", "delayed") else slow(c) for c in method_cases.CASES]
-)
+@pytest.mark.parametrize("case", sampled(method_cases.CASES, "streaming", "delayed"))
 def test_every_method_follows_its_equations_on_explicit_axes(case):
     start, targets, reference, x = method_cases.problem(case)
     tx, mesh = method_cases.CASES[case][0], grid(EXPLICIT, 4, 2)
