@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdist.base import varying
+from jaxdist.base import meshes, varying
 from jaxdist.base.trees import Count, Tree
 from jaxdist.codecs import bits
 
@@ -99,11 +99,20 @@ def _popcount(words: jax.Array) -> jax.Array:
     return lax.population_count(words).astype(jnp.int32)
 
 
+def _top(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k`, for which XLA would gather the workers of a vmap over sharded arrays."""
+    mesh = meshes.traced_mesh(values)
+    if all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items()):
+        return lax.top_k(values, k)
+    places = jnp.argsort(-values, stable=True)[:k].astype(jnp.int32)
+    return values[places], places
+
+
 def sampled_magnitude(values: jax.Array, rank: int, key: jax.Array) -> jax.Array:
     """The `rank`-th largest magnitude among `SAMPLE_SIZE` random entries, or all if no more."""
     if values.size > SAMPLE_SIZE:
         values = values[jax.random.bits(key, (SAMPLE_SIZE,), jnp.uint32) % values.size]
-    return lax.top_k(jnp.abs(values), rank)[0].min()
+    return _top(jnp.abs(values), rank)[0].min()
 
 
 @jax.jit(static_argnums=1)  # traced once, also to find the shape of a message
@@ -111,7 +120,7 @@ def largest(values: jax.Array, k: int, key: jax.Array) -> jax.Array:
     """The indices of the `k` largest magnitudes, exactly. A zero's may be `values.size`."""
     size = values.size
     if size <= SAMPLE_SIZE:
-        return lax.top_k(jnp.abs(values), k)[1]
+        return _top(jnp.abs(values), k)[1]
     # A sample gives a floor that, within four standard deviations, between k and `room` exceed.
     rank = _with_margin(k / size * SAMPLE_SIZE)
     room = math.ceil(_with_margin(rank) / SAMPLE_SIZE * size)
