@@ -26,10 +26,12 @@ def branch(
     manual = jax.sharding.get_abstract_mesh().manual_axes
     # vmap would turn a batched cond into a select, which runs both branches.
     for name in collectives.vmapped_among(collectives.real_names(names)):
-        spread = not manual and jax.typeof(predicate).sharding.mesh.size > 1
-        predicate = (
-            _any_one(lax.all_gather(predicate, name)) if spread else lax.pmax(predicate, name)
-        )
+        if not manual and jax.typeof(predicate).sharding.mesh.size > 1:
+            predicate = _any_one(lax.all_gather(predicate, name))
+        elif jax.sharding.get_abstract_mesh().explicit_axes:  # where jax 0.12 cannot lower pmax
+            predicate = lax.all_gather(predicate, name).max(0)
+        else:
+            predicate = lax.pmax(predicate, name)
     if not any(map(varying.is_tracked, manual)):
         return lax.cond(predicate, if_true, if_false)
 

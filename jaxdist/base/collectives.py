@@ -159,12 +159,15 @@ def _psum(tree: Tree, names: tuple[str, ...]) -> Tree:
     """On CPU, jaxlib 0.10 sums along a vmap's axis 40 times slower than it multiplies by ones."""
 
     def add_up(leaf: jax.Array, name: str) -> jax.Array:
+        if explicit:  # where jax 0.12 cannot lower a psum along a vmap's axis
+            return lax.all_gather(leaf, name).sum(0, dtype=trees.dtype_of(leaf))
         if trees.dtype_of(leaf) not in (jnp.float32, jnp.float64):
             return lax.psum(leaf, name)
         stacked = lax.all_gather(leaf, name)
         return jnp.tensordot(jnp.ones(len(stacked), stacked.dtype), stacked, 1)
 
-    vmapped = vmapped_among(names) if jax.default_backend() == "cpu" else ()
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    vmapped = vmapped_among(names) if explicit or jax.default_backend() == "cpu" else ()
     for name in vmapped:
         tree = jax.tree.map(functools.partial(add_up, name=name), tree)
     return lax.psum(tree, tuple(name for name in names if name not in vmapped))

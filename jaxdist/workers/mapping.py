@@ -87,6 +87,9 @@ def _on_all_workers(layout: Layout, step: Callable[..., Tree], specs: Specs, giv
     def on_worker(args: Tree, kwargs: Tree) -> Tree:
         if not layout.explicit:
             return step(*args, **kwargs)
+        if layout.per_device > 1:  # Auto first: on Explicit axes jax 0.12 fails a vmap's psum
+            with contextlib.suppress(Exception):
+                return step(*args, **kwargs)
         return _on_explicit_axes(step, (args, kwargs), specs, layout.explicit, typed)
 
     def on_device(given: Tree) -> Tree:

@@ -287,3 +287,18 @@ def test_one_spec_reaches_every_leaf_of_its_name_and_their_queues():
     placed = jaxdist.Workers(mesh=grid(AUTO)).replicate(tree, specs={"w": P(None, "model")})
     shapes = {shard_shape(x)[1:] for x in jax.tree.leaves(placed) if x.ndim > 2}
     assert shapes == {(8, 4), (16, 1), (3, 8, 4), (3, 16, 1)}
+
+
+def test_workers_that_share_devices_vote_on_explicit_axes():
+    tx = jaxdist.skip_nonfinite(jaxdist.local_sgd(optax.sgd(1.0), sync_every=1))
+    workers, w = jaxdist.Workers(4, mesh=grid(EXPLICIT)), np.zeros(8)
+    state = workers.replicate((w, tx.init(w)), specs=P("model"))
+
+    @workers.map
+    def step(state, x):
+        assert_explicit()
+        return stepper(tx)(*state, 0 * state[0] + x)
+
+    for grads in ([1, 2, np.nan, 4], [1, 2, 3, 4]):
+        state = step(state, workers.place(np.float32(grads)))
+    assert workers.consensus(state[0]).tolist() == [-2.5] * 8
