@@ -60,12 +60,15 @@ def test_twenty_kills_change_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     unbroken, _ = results(pair("long_run", ""))
     folder, rng, during_a_save = tmp_path / "run", random.Random(0), 0
-    for _ in range(20):
+    for kill in range(20):
         with network.started(pair("long_run", folder), stderr=subprocess.DEVNULL) as processes:
             steps = (line for line in processes[0].stdout if line.startswith("step"))
             for _ in range(rng.randint(1, 5)):
                 next(steps)
             time.sleep(rng.uniform(0, 0.1))  # the random moment
+            # Chance alone seldom hits a save, so every third kill waits for one to be under way.
+            while kill % 3 == 0 and processes[0].poll() is None and not any(folder.glob("*tmp*")):
+                time.sleep(0.001)
             victim = rng.choice(processes)
             assert victim.poll() is None
             victim.kill()
