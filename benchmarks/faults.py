@@ -1,5 +1,7 @@
 """Training on Ray while a worker is killed every ten seconds."""
 
+import contextlib
+import statistics
 import time
 
 import jax
@@ -10,35 +12,42 @@ import jaxdist
 from jaxdist.demo import methods, model, text
 from jaxdist.demo.straggler import paced
 
-WORKERS, SECONDS, PERIOD = 4, 40, 10
+WORKERS, RUNS, PERIOD, KILLS = 4, 3, 10, 2
 
 
 class Enough(Exception):
     pass
 
 
-def throughput(ray, corpus, pace, kills):
-    """Batches a second, from when all workers have had time to start."""
-    marks, killed = [], []
+def throughputs(ray, corpus, pace):
+    """Batches a second in one run: for a period without faults, then for one after each kill."""
+    marks, settled = [], []
 
     def watch(record):
-        if record.step < 100:
-            return
-        marks.append((record.step, time.perf_counter()))
-        elapsed = marks[-1][1] - marks[0][1]
-        if elapsed > SECONDS:
-            raise Enough
-        if kills and elapsed >= PERIOD * len(killed):
-            victim = f"worker-{len(killed) % WORKERS}-"
-            killed.append(max((n for n in ray.util.list_named_actors() if victim in n), key=len))
-            ray.kill(ray.get_actor(killed[-1]))
+        now = time.perf_counter()
+        if not settled:
+            # A process that is still starting would lower the figure that the kills are held to.
+            names = ray.util.list_named_actors() if record.step >= 50 else []
+            if spares := [ray.get_actor(name) for name in names if "spare" in name]:
+                ray.get([spare.load.remote() for spare in spares])
+            if spares or record.step >= 500:
+                settled.append(record.step + 10)
+        elif record.step >= settled[0] and (not marks or now >= marks[-1][1] + PERIOD):
+            marks.append((record.step, now))
+            if len(marks) == KILLS + 2:
+                raise Enough
+            if len(marks) > 1:
+                (victim,) = (
+                    n for n in ray.util.list_named_actors() if f"worker-{len(marks)}-" in n
+                )
+                ray.kill(ray.get_actor(victim))
 
     data = paced(jaxdist.data.batch_source(corpus.train, WORKERS, 64, 0), 1, pace)
     params, options = (
         model.init(jax.random.key(0), corpus.symbols),
         {"protocol": "parameter_server", "engine": "ray"},
     )
-    try:
+    with contextlib.suppress(Enough):
         jaxdist.fit(
             model.loss,
             params,
@@ -49,9 +58,10 @@ def throughput(ray, corpus, pace, kills):
             callback=watch,
             **options,
         )
-    except Enough:
-        assert len(killed) == kills * SECONDS // PERIOD
-    return WORKERS * (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
+    return [
+        WORKERS * (last[0] - first[0]) / (last[1] - first[1])
+        for first, last in (marks[:2], (marks[1], marks[-1]))
+    ]
 
 
 def main():
@@ -61,8 +71,11 @@ def main():
             "Steps paced to 50 ms": 0.05,
             "Flat out, on two shared cores": 0,
         }.items():
-            calm, stormy = (throughput(ray, corpus, pace, kills) for kills in (False, True))
-            rows.append([name, f"{calm:.0f}", f"{stormy:.0f}", f"{stormy / calm:.0%}"])
+            runs = [throughputs(ray, corpus, pace) for _ in range(RUNS)]
+            print(name, [f"{stormy:.0f} / {calm:.0f}" for calm, stormy in runs], flush=True)
+            calm, stormy = map(statistics.median, zip(*runs, strict=True))
+            kept = statistics.median(stormy / calm for calm, stormy in runs)
+            rows.append([name, f"{calm:.0f}", f"{stormy:.0f}", f"{kept:.0%}"])
     print_table("faults", ["Batches a second", "No faults", "With kills", "Kept"], rows)
 
 

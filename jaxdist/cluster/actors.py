@@ -1,8 +1,9 @@
 """The server and the workers as plain classes, which Ray makes actors of."""
 
+import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from jaxdist.asynchronous.worker import Start, Worker
 from jaxdist.base import devices, settings, trees
 from jaxdist.base.settings import Settings
 from jaxdist.base.trees import Json, Leaf, Tree
+from jaxdist.cluster.pulses import Pulses, Vitals
 from jaxdist.sparse.rows import is_deferred
 
 Handle: TypeAlias = Any  # Ray's stand-in for an actor, a method or a result
@@ -56,6 +58,8 @@ class ServerActor:
             jax.config.update(name, value)
         self._plan, self._lock = plan, threading.Lock()
         self._latest: dict[int, tuple[int, int]] = {}
+        self._pulses = Pulses()
+        self._has_pushes = False  # since this server started, whatever a checkpoint says
 
     def start(self, total: int, done: list[int], backlog: float, saved: Tree) -> None:
         self._server, self._budget = self._plan.server(), Budget(total, done, backlog)
@@ -67,8 +71,15 @@ class ServerActor:
         """Shuts out the worker's earlier incarnations, and returns the steps that they had done."""
         with self._lock:
             self._latest[worker] = (incarnation, 0)
+            self._pulses.expect(worker, incarnation)
             self._budget.release(worker)
             return self._budget.done[worker]
+
+    def retire(self, worker: int, incarnation: int) -> None:
+        """Shuts out a worker that gets no replacement, so that nobody waits for it."""
+        self.replace(worker, incarnation)
+        with self._lock:
+            self._server.leave(worker)
 
     def _admit(self, caller: Caller, losses: list[float]) -> None:
         incarnation, sequence = self._latest[caller.worker]
@@ -77,46 +88,60 @@ class ServerActor:
         self._latest[caller.worker] = (incarnation, caller.sequence)
         self._budget.report(caller.worker, losses)
 
-    def join(self, caller: Caller) -> Start:
+    def _hearing(self, caller: Caller) -> contextlib.AbstractContextManager[None]:
+        return self._pulses.call(caller.worker, caller.incarnation)
+
+    @contextlib.contextmanager
+    def _still_current(self, caller: Caller) -> Iterator[None]:
+        """Takes the lock again within a call, whose worker may have been replaced meanwhile."""
         with self._lock:
+            if self._latest[caller.worker][0] != caller.incarnation:
+                raise Dismissed(caller)
+            yield
+
+    def join(self, caller: Caller) -> Start:
+        with self._hearing(caller), self._lock:
             self._admit(caller, [])
             done = self._budget.done[caller.worker]
             return to_host(self._server.model()), self._server.version, done
 
     def claim(self, caller: Caller, losses: list[float], count: int) -> range:
-        with self._lock:
-            self._admit(caller, losses)
-        self._server.wait(caller.worker)
-        self._budget.wait_until_open()
-        with self._lock:  # it may have been replaced while it waited
-            if self._latest[caller.worker][0] != caller.incarnation:
-                raise Dismissed(caller)
-            return self._budget.claim(caller.worker, count, wait=False)
+        with self._hearing(caller):
+            with self._lock:
+                self._admit(caller, losses)
+            self._server.wait(caller.worker)
+            self._budget.wait_until_open()
+            with self._still_current(caller):
+                return self._budget.claim(caller.worker, count, wait=False)
 
-    def pull(self, worker: int, *request: Tree) -> tuple[Tree, int]:
-        return to_host(self._server.pull(worker, *request))
+    def pull(self, caller: Caller, *request: Tree) -> tuple[Tree, int]:
+        with self._hearing(caller):
+            with self._still_current(caller):  # the server remembers what each worker pulled
+                pulled = self._server.pull(caller.worker, *request)
+            return to_host(pulled)
 
     def claim_and_pull(self, caller: Caller, losses: list[float]) -> tuple[range, Tree]:
         tickets = self.claim(caller, losses, 1)
-        return tickets, self.pull(caller.worker) if tickets else None
+        return tickets, self.pull(caller) if tickets else None
 
     def push(self, caller: Caller, losses: list[float], push: Push) -> Reply:
-        with self._lock:
-            self._admit(caller, losses)
-            reply = self._server.push(push)
-        return to_host(reply)
+        with self._hearing(caller):
+            with self._lock:
+                self._admit(caller, losses)
+                reply = self._server.push(push)
+                self._has_pushes = True
+            return to_host(reply)
 
     def leave(self, caller: Caller, losses: list[float]) -> None:
-        with self._lock:
+        with self._hearing(caller), self._lock:
             self._admit(caller, losses)
             self._budget.release(caller.worker)
             self._server.leave(caller.worker)
 
-    def poll(self, patience: float) -> tuple[list[Losses], list[int]]:
-        """The new losses, and the workers that are still starting up."""
+    def poll(self, patience: float) -> tuple[list[Losses], Vitals]:
+        """The new losses, and when the workers were last heard."""
         reports = self._budget.drain(patience)
-        with self._lock:
-            return reports, [worker for worker, (_, calls) in self._latest.items() if not calls]
+        return reports, self._pulses.vitals(self._has_pushes)
 
     def snapshot(self, final: bool) -> tuple[list[Losses], Tree, Json]:
         with self._lock:
@@ -167,7 +192,7 @@ class RemoteLink:
 
     def pull(self, worker: int, *request: Tree) -> tuple[Tree, int]:
         pulled, self._pulled = self._pulled, None
-        return pulled or self._get(self._server.pull.remote(worker, *to_host(request)))
+        return pulled or self._get(self._server.pull.remote(self._caller, *to_host(request)))
 
     def report(self, loss: float) -> None:
         self._losses.append(loss)
@@ -185,15 +210,30 @@ class RemoteLink:
 class WorkerActor:
     """Keeps its compiled functions from one run to the next, and nothing else."""
 
-    def __init__(self, plan: Plan, chosen: Settings, worker: int) -> None:
-        self._plan, self._settings, self._id = plan, chosen, worker
+    def __init__(self, plan: list[Handle], chosen: Settings) -> None:
+        """The plan is in a list to keep Ray from unpickling it, and so running user code, yet."""
+        self._stored, self._settings = plan[0], chosen
+        self._plan: Plan | None = None
 
-    def run(self, server: Handle, incarnation: int) -> Metrics | None:
+    def ping(self) -> None:
+        """Its answer tells a process that is up from one that waits for Ray's resources."""
+
+    def load(self) -> None:
+        self._loaded()
+
+    def _loaded(self) -> Plan:
+        import ray
+
+        self._plan = self._plan or cast(Plan, ray.get(self._stored))
+        return self._plan
+
+    def run(self, server: Handle, worker_id: int, incarnation: int) -> Metrics | None:
         """Returns the worker's figures, or None if the server was lost."""
-        link = RemoteLink(self._plan, server, self._id, incarnation)
+        plan = self._loaded()
+        link = RemoteLink(plan, server, worker_id, incarnation)
         try:
             with settings.applied(self._settings):
-                worker = Worker(self._plan, link, self._id, devices.device_for(0), link.join())
+                worker = Worker(plan, link, worker_id, devices.device_for(0), link.join())
                 worker.run(link)
                 worker.finish()
                 link.leave()

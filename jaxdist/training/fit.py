@@ -43,6 +43,7 @@ def fit(
     checkpoint_every: int | None = None,
     engine: str = "threads",
     worker_resources: Mapping[str, float] | None = None,
+    worker_timeout: float | None = None,
 ) -> Result:
     """Trains `params` on `data` with several workers.
 
@@ -72,6 +73,9 @@ def fit(
         checkpoint_every: Steps between checkpoints. By default only the end is saved.
         engine: Runs the parameter-server protocol on "threads", or on your running "ray".
         worker_resources: Ray resources for each worker, such as `{"CPU": 4, "GPU": 1}`.
+        worker_timeout: Seconds that a Ray worker may go without calling the server before it is
+            replaced as hung, or `math.inf`. The limit grows if workers prove to need longer. By
+            default it is ten times the longest that one has needed, and at least two minutes.
 
     Returns:
         The trained model, the optimizer's state, the losses and the metrics.
@@ -91,7 +95,11 @@ def fit(
     """
     protocol = CommunicationProtocol(protocol)
     lockstep = protocol is CommunicationProtocol.SYNCHRONOUS
-    _check_engine(protocol, engine, policy, worker_resources)
+    _check_engine(
+        protocol, engine, policy, worker_resources=worker_resources, worker_timeout=worker_timeout
+    )
+    if worker_timeout is not None:
+        worker_timeout = arguments.number_between("worker_timeout", worker_timeout, 0, closed="]")
     for name, function in {"loss_fn": loss_fn, "callback": callback or print}.items():
         if not callable(function):
             raise TypeError(f"{name} must be a function, but got {function!r}.")
@@ -131,7 +139,7 @@ def fit(
             run = Progress(plan, reporter, checkpoints)
             lock_free = plan.rule.lock_free() if protocol == "asynchronous" else None
             if engine == "ray":
-                result = on_ray.train(worker_resources, run)
+                result = on_ray.train(worker_resources, worker_timeout, run)
             elif lock_free:
                 result = on_threads.train(*resuming.lock_free(run.plan, lock_free, run), run)
             else:
@@ -143,13 +151,14 @@ def fit(
 
 
 def _check_engine(
-    protocol: CommunicationProtocol, engine: str, policy: object, resources: object
+    protocol: CommunicationProtocol, engine: str, policy: object, **for_ray: object
 ) -> None:
     arguments.one_of("engine", engine, ("threads", "ray"))
     if engine == "ray" and protocol is not CommunicationProtocol.PARAMETER_SERVER:
         raise ValueError(f"engine='ray' cannot run {protocol}. Pass protocol='parameter_server'.")
-    if resources is not None and engine != "ray":
-        raise ValueError("worker_resources applies only to engine='ray'. Leave it out.")
+    for name, value in for_ray.items():
+        if value is not None and engine != "ray":
+            raise ValueError(f"{name} applies only to engine='ray'. Leave it out.")
     if policy is not None:
         arguments.instance("policy", policy, StalenessPolicy)
     if protocol is CommunicationProtocol.SYNCHRONOUS:

@@ -15,9 +15,11 @@ from jaxdist.training.report import Result
 _POLL_SECONDS = 0.1
 
 
-def train(resources: Mapping[str, float] | None, progress: Progress) -> Result:
+def train(
+    resources: Mapping[str, float] | None, timeout: float | None, progress: Progress
+) -> Result:
     faults, failures = {"server_restarts": 0, "lost_steps": 0}, 0
-    with Supervisor(progress.plan, resources) as actors:
+    with Supervisor(progress.plan, resources, timeout) as actors:
         while True:
             started_at = sum(progress.done)
             try:
@@ -52,20 +54,19 @@ def _serve(actors: Supervisor, progress: Progress, faults: dict[str, int]) -> Re
     def model() -> Tree:
         return jax.tree.map(jax.numpy.array, actors.call("model"))
 
-    actors.new_server()
     stored = progress.stored
     saved = stored and to_host(resuming.handed_in(progress.plan, stored))
-    actors.call("start", progress.total, progress.done, progress.backlog, saved)
+    actors.new_server(progress.total, progress.done, progress.backlog, saved)
     if progress.checkpoints and not stored:
         snapshot(final=False)
     actors.run_workers()
     while actors.is_running():
-        reports, starting = actors.call("poll", _POLL_SECONDS)
+        reports, vitals = actors.call("poll", _POLL_SECONDS)
         progress.add(reports)
         progress.announce(model, lambda: actors.call("metrics"))
         if progress.checkpoint_is_due():
             snapshot(final=False)
-        actors.supervise(starting, progress.total - sum(progress.done))
+        actors.supervise(vitals, progress.total - sum(progress.done))
     arrays = jax.tree.map(jax.numpy.array, snapshot(final=True))
     progress.announce(model, lambda: actors.call("metrics"))
     figures = {**actors.call("metrics"), **merge_figures(actors.figures), **faults}

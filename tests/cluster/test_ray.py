@@ -1,9 +1,13 @@
-"""The parameter server on a real Ray, with actors killed along the way."""
+"""The parameter server on a real Ray, with actors killed and hung along the way."""
 
 import itertools
+import math
 import os
+import pathlib
 import signal
 import sys
+import threading
+import time
 
 import jax
 import method_cases
@@ -17,7 +21,9 @@ import jaxdist
 from jaxdist import codecs
 from jaxdist.asynchronous.plan import Plan
 from jaxdist.asynchronous.server import Push
+from jaxdist.cluster import patience, spare
 from jaxdist.cluster.actors import Caller, Dismissed, ServerActor
+from jaxdist.cluster.pulses import Pulse, Vitals
 from jaxdist.job import Job
 
 SGD = optax.sgd(1.0)
@@ -56,10 +62,15 @@ def assert_books_balance(result, total=400):
     assert result.params.sum() == total
 
 
-def test_a_repeated_or_outdated_call_changes_nothing():
+def plain_server(workers, **policy):
     job = Job(None, 0.0, jaxdist.synchronous(SGD), None, 9, None, None, False)
-    server = ServerActor(Plan.of(job, 1, jaxdist.StalenessPolicy()), {})
-    server.start(9, [0], 9, None)
+    server = ServerActor(Plan.of(job, workers, jaxdist.StalenessPolicy(**policy)), {})
+    server.start(9, [0] * workers, 9, None)
+    return server
+
+
+def test_a_repeated_or_outdated_call_changes_nothing():
+    server = plain_server(1)
     server.replace(0, 1)
     server.claim(Caller(0, 1, 1), [], 3)
     server.push(Caller(0, 1, 2), [0.5], Push(0, 1, 0, 1.0))
@@ -69,6 +80,74 @@ def test_a_repeated_or_outdated_call_changes_nothing():
     with pytest.raises(Dismissed):
         server.push(Caller(0, 1, 3), [0.5], Push(0, 1, 0, 1.0))
     assert (server.model(), server.claim(Caller(0, 2, 1), [], 99)) == (-1, range(1, 9))
+
+
+def test_a_replaced_worker_that_comes_back_changes_nothing():
+    server, old = plain_server(1), Caller(0, 1, 9)
+    server.replace(0, 1)
+    server.claim(Caller(0, 1, 1), [], 3)
+    server.replace(0, 2)
+    before = server.metrics()
+    for call in (
+        lambda: server.join(old),
+        lambda: server.pull(old),
+        lambda: server.claim_and_pull(old, [0.5]),
+        lambda: server.push(old, [0.5], Push(0, 1, 0, 1.0)),
+        lambda: server.leave(old, [0.5]),
+    ):
+        with pytest.raises(Dismissed):
+            call()
+    losses, vitals = server.poll(0)
+    assert (losses, server.metrics(), server.model()) == ([], before, 0)
+    assert not vitals.pulses[0].joined
+
+
+def test_waiting_on_the_server_is_no_silence_and_ends_with_the_laggard():
+    server = plain_server(2, max_lead=1)
+    for worker in range(2):
+        server.replace(worker, 1)
+    assert not server.poll(0)[1].has_pushes
+    for sequence in (1, 2):
+        server.push(Caller(0, 1, sequence), [], Push(0, sequence, 0, 1.0))
+    leader = threading.Thread(target=server.claim, args=(Caller(0, 1, 3), [], 1), daemon=True)
+    leader.start()
+    leader.join(0.5)
+    pulses, _, _, has_pushes = server.poll(0)[1]
+    assert has_pushes
+    assert leader.is_alive() and pulses[0].silence == 0 and pulses[1].silence >= 0.5
+    server.retire(1, 2)
+    leader.join(30)
+    assert not leader.is_alive()
+
+
+def silent(seconds, joined=True, worked=0, start=0, step=0, has_pushes=True):
+    return Vitals({0: Pulse(joined, seconds, worked)}, start, step, has_pushes)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "seen", "limit"),
+    [
+        (None, {}, 120),
+        (None, {"has_pushes": False}, 1200),
+        (None, {"step": 50, "start": 900}, 500),
+        (None, {"joined": False, "step": 900, "start": 30}, 300),
+        (5, {"has_pushes": False}, 5),
+        (5, {"step": 4}, 12),
+    ],
+)
+def test_the_limit_follows_the_workers_and_grows_until_one_has_lasted(timeout, seen, limit):
+    waiting = patience.Patience(timeout)
+    for factor, worked in [(1, 0), (4, limit), (16, 0), (1, 65 * limit)]:
+        assert not waiting.has_run_out(0, silent(factor * limit - 1, worked=worked, **seen))
+        assert waiting.has_run_out(0, silent(factor * limit + 1, worked=worked, **seen))
+
+
+def test_worker_timeout_is_checked():
+    with pytest.raises(ValueError, match="worker_timeout applies only to engine='ray'"):
+        count_steps(engine="threads", worker_timeout=5)
+    for bad in (0, -1, math.nan, "5", True):
+        with pytest.raises((TypeError, ValueError), match="worker_timeout must be a number"):
+            count_steps(worker_timeout=bad)
 
 
 def test_without_a_running_ray_it_says_how_to_start_one(monkeypatch):
@@ -117,6 +196,158 @@ def test_a_killed_worker_is_replaced(ray, tmp_path):
     assert result.metrics["worker_restarts"] == 1
     assert min(result.metrics["steps_per_worker"]) > 150
     assert_books_balance(result)
+
+
+def fires(mark):
+    """True the first time only. Leaves the process's id in the file `mark`."""
+    return not mark.exists() and bool(mark.write_text(str(os.getpid())))
+
+
+def stop():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def assert_ends(mark):
+    process, deadline = pathlib.Path("/proc", mark.read_text()), time.monotonic() + 30
+    while process.exists():
+        assert time.monotonic() < deadline, "the hung process is still there"
+        time.sleep(0.1)
+
+
+def faulty(faults):
+    """Data that calls `faults[worker, step]` before that batch."""
+
+    def data(worker_id, start_step):
+        for step, batch in enumerate(own_entry(worker_id, start_step), start_step):
+            faults.get((worker_id, step), int)()
+            yield batch
+
+    return data
+
+
+@pytest.mark.parametrize("optimizer", [SGD, jaxdist.local_sgd(SGD, sync_every=4)])
+def test_stopped_and_blocked_workers_are_replaced_and_ended(ray, tmp_path, optimizer):
+    stopped, blocked = tmp_path / "stopped", tmp_path / "blocked"
+    data = faulty(
+        {
+            (0, 6): lambda: fires(stopped) and stop(),
+            (1, 6): lambda: fires(blocked) and threading.Event().wait(),
+        }
+    )
+    policy = jaxdist.StalenessPolicy(max_lead=4)
+    result = count_steps(data, optimizer, steps=40, policy=policy, worker_timeout=2)
+    assert result.metrics["worker_restarts"] >= 2
+    assert sum(result.metrics["steps_per_worker"]) == len(result.losses) == 80
+    # Local SGD averages the two workers' steps.
+    assert result.params.sum() == (80 if optimizer is SGD else 40)
+    assert_ends(stopped)
+    assert_ends(blocked)
+
+
+def test_a_worker_that_hangs_while_it_starts_is_replaced(ray, tmp_path, monkeypatch):
+    def unpickled():
+        if "worker-1" in ray.get_runtime_context().get_actor_name() and fires(tmp_path / "fired"):
+            stop()
+        return own_entry
+
+    class Data:
+        __call__ = staticmethod(own_entry)
+
+        def __reduce__(self):
+            return unpickled, ()
+
+    monkeypatch.setattr(patience, "_MARGIN_WITH_TIMEOUT", 1)
+    policy = jaxdist.StalenessPolicy(max_lead=2)
+    result = count_steps(Data(), steps=20, policy=policy, worker_timeout=3)
+    assert result.metrics["worker_restarts"] >= 1
+    assert_books_balance(result, 40)
+    assert_ends(tmp_path / "fired")
+
+
+def test_a_slow_worker_gets_longer_and_one_that_waits_for_it_is_left_alone(ray, tmp_path):
+    def note(name):
+        with (tmp_path / name).open("a") as file:
+            file.write("x")
+
+    def data(worker_id, start_step):
+        note(f"starts-{worker_id}")
+        return faulty({(1, 5): lambda: note("slow") or time.sleep(7)})(worker_id, start_step)
+
+    policy = jaxdist.StalenessPolicy(max_lead=2)
+    result = count_steps(data, steps=20, policy=policy, worker_timeout=3)
+    assert [(tmp_path / name).read_text() for name in ("slow", "starts-0")] == ["xx", "x"]
+    assert_books_balance(result, 40)
+
+
+def test_a_worker_that_always_hangs_ends_the_run(ray, tmp_path, monkeypatch):
+    monkeypatch.setattr(patience, "GROWTH", 1)
+    data = faulty({(0, 3): lambda: fires(tmp_path / str(os.getpid())) and stop()})
+    with pytest.raises(RuntimeError, match="Worker 0 hung 3 times in a row after its step 3"):
+        count_steps(data, workers=1, worker_timeout=2)
+    assert len(list(tmp_path.iterdir())) == 3
+    for mark in tmp_path.iterdir():
+        assert_ends(mark)
+
+
+def test_a_hang_after_the_last_step_needs_no_replacement(ray, tmp_path):
+    data = faulty({(0, 5): lambda: fires(tmp_path / "fired") and stop()})
+    result = count_steps(data, steps=5, workers=1, worker_timeout=2)
+    assert (result.params.tolist(), result.metrics["worker_restarts"]) == ([5, 0], 0)
+    assert_ends(tmp_path / "fired")
+
+
+def test_the_spare_takes_over_with_the_lost_workers_cpu(ray, tmp_path, monkeypatch):
+    def data(worker_id, start_step):
+        (tmp_path / ray.get_runtime_context().get_actor_name()).touch()
+        return own_entry(worker_id, start_step)
+
+    def callback(record):
+        if free:
+            if len(free) == 1 and any(tmp_path.glob("*spare*")):
+                free.append(settled_cpus(1))
+        elif any("spare" in name for name in ray.util.list_named_actors()):
+            free.append(settled_cpus(1))
+            (name,) = (name for name in ray.util.list_named_actors() if "worker" in name)
+            ray.kill(ray.get_actor(name))
+        else:
+            time.sleep(0.1)
+
+    def settled_cpus(wanted):
+        time.sleep(0.5)  # Ray's count lags
+        for _ in range(200):
+            if (cpus := ray.available_resources().get("CPU", 0)) == wanted:
+                break
+            time.sleep(0.1)
+        return cpus
+
+    free = []
+    monkeypatch.setattr(spare, "WORTH_SECONDS", 0)
+    result = count_steps(data, steps=60, workers=1, callback=callback, worker_timeout=math.inf)
+    assert (result.params.tolist(), result.metrics["worker_restarts"]) == ([60, 0], 1)
+    assert (free, settled_cpus(2), ray.util.list_named_actors()) == ([1, 1], 2, [])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "total", "asked", "steps_left", "wanted"),
+    [
+        (1, {}, {}, 1000, True),
+        (1, {}, {}, 10, False),
+        (2, {}, {}, 1000, False),
+        (1, {"GPU": 1}, {}, 1000, False),
+        (1, {}, {"memory": 10**9}, 1000, False),
+        (1, {}, {"resources": {"licence": 1}}, 1000, False),
+    ],
+)
+def test_only_a_long_run_on_one_nodes_cpus_gets_a_spare(
+    monkeypatch, nodes, total, asked, steps_left, wanted
+):
+    cluster = {"nodes": lambda: [{"Alive": True}] * nodes, "cluster_resources": lambda: total}
+    options = {"num_cpus": 1, "memory": None, "resources": {}, **asked}
+    stock = spare.Spare(type("Ray", (), cluster), options, lambda: "actor")
+    for now, left in [(0, steps_left + 10), (10, steps_left)]:
+        monkeypatch.setattr(spare, "time", type("Clock", (), {"monotonic": lambda now=now: now}))
+        stock.restock(left)
+    assert bool(stock.actor) == wanted
 
 
 def kill_server(ray):
