@@ -1,6 +1,6 @@
 """Make any optax optimizer distributed."""
 
-from jaxdist import checkpoint, codecs, host, staleness
+from jaxdist import checkpoint, codecs, host, links, staleness
 from jaxdist.algorithms.accumulate import accumulate
 from jaxdist.algorithms.delayed import delayed
 from jaxdist.algorithms.elastic_averaging import elastic_averaging
@@ -11,6 +11,7 @@ from jaxdist.algorithms.local_sgd import diloco, local_sgd
 from jaxdist.algorithms.skip_nonfinite import skip_nonfinite
 from jaxdist.algorithms.synchronous import synchronous
 from jaxdist.inspection import eval_params, metrics
+from jaxdist.islands.island import Island
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse.gradients import sparse_value_and_grad
@@ -25,6 +26,7 @@ from jaxdist.workers import Workers
 __all__ = [
     "CommunicationProtocol",
     "Context",
+    "Island",
     "LocalOptimizerRule",
     "Result",
     "RowSparse",
@@ -45,6 +47,7 @@ __all__ = [
     "hogwild",
     "host",
     "lazy",
+    "links",
     "local_sgd",
     "metrics",
     "skip_nonfinite",

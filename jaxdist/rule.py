@@ -104,6 +104,11 @@ class Rule:
         return type(self).step is Rule.step and type(self).send is Rule.send
 
     @property
+    def takes_steps(self) -> bool:
+        """Whether the rule makes the worker's update itself: true if `step` is overridden."""
+        return type(self).step is not Rule.step
+
+    @property
     def meets(self) -> bool:
         """Whether a contribution differs from its message: true if `meet` is overridden."""
         return type(self).meet is not Rule.meet

@@ -6,6 +6,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -20,3 +21,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def helpers_on_the_path(monkeypatch, pytestconfig):
+    """For the processes that a test starts."""
+    for folder in ("benchmarks", "tests"):
+        monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath / folder), prepend=os.pathsep)

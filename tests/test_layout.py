@@ -12,7 +12,8 @@ PACKAGE = pathlib.Path(jaxdist.__file__).parent
 # From the top. A part may import only from the floors below its own.
 FLOORS = [
     "demo",
-    "training host",
+    "links",
+    "training host islands",
     "cluster lock_free",
     "asynchronous",
     "checkpoint",
@@ -27,7 +28,7 @@ FLOORS = [
     "base",
 ]
 FLOOR = {part: height for height, parts in enumerate(reversed(FLOORS)) for part in parts.split()}
-DRIVERS = {"lockstep", "asynchronous", "lock_free", "cluster", "checkpoint"}
+DRIVERS = {"lockstep", "asynchronous", "lock_free", "cluster", "checkpoint", "islands"}
 
 
 def nodes(kind):
@@ -69,6 +70,13 @@ def test_only_the_exchange_calls(hook):
 
 
 def test_every_public_name_has_an_example():
-    modules = [jaxdist, jaxdist.codecs, jaxdist.staleness, jaxdist.host, jaxdist.checkpoint]
+    modules = [
+        jaxdist,
+        jaxdist.codecs,
+        jaxdist.staleness,
+        jaxdist.host,
+        jaxdist.checkpoint,
+        jaxdist.links,
+    ]
     public = [getattr(module, name) for module in modules for name in module.__all__]
     assert [x for x in public if not inspect.ismodule(x) and ">>> " not in x.__doc__] == []

@@ -15,7 +15,11 @@ class ElasticAveraging(LocalOptimizerRule):
     name = "elastic_averaging"
 
     def __init__(
-        self, inner: optax.GradientTransformation, sync_every: int, beta: float, alpha: float | None
+        self,
+        inner: optax.GradientTransformation | None,
+        sync_every: int,
+        beta: float,
+        alpha: float | None,
     ) -> None:
         super().__init__(inner)
         self.sync_every = arguments.whole_number("sync_every", sync_every)
@@ -90,5 +94,4 @@ def elastic_averaging(
     References:
         Zhang, Choromanska and LeCun, Deep learning with Elastic Averaging SGD, 2015.
     """
-    inner = optax.identity() if inner is None else inner
     return from_rule(ElasticAveraging(inner, sync_every, beta, alpha), axis_name=axis_name)

@@ -18,7 +18,7 @@ class GradientSharing(LocalOptimizerRule):
     # x ← x + Σu / p, or x + Σu
 
     def __init__(self, inner: optax.GradientTransformation, reduce: str) -> None:
-        super().__init__(inner)
+        super().__init__(arguments.transformation("inner", inner))
         self.reduces = arguments.one_of("reduce", reduce, ("mean", "sum"))
 
     @property

@@ -12,7 +12,7 @@ class LocalOptimizerRule(Rule):
     """A `Rule` whose `step` is an optax optimizer, with its state kept by each worker.
 
     Args:
-        inner: Any optax optimizer.
+        inner: Any optax optimizer. Without it, what comes in is taken for an update already.
 
     Examples:
         >>> import jaxdist, numpy as np, optax
@@ -25,8 +25,15 @@ class LocalOptimizerRule(Rule):
         3.0
     """
 
-    def __init__(self, inner: optax.GradientTransformation) -> None:
-        self.inner = arguments.transformation("inner", inner)
+    _has_inner = True
+
+    def __init__(self, inner: optax.GradientTransformation | None = None) -> None:
+        self._has_inner = inner is not None
+        self.inner = arguments.transformation("inner", optax.identity() if inner is None else inner)
+
+    @property
+    def takes_steps(self) -> bool:
+        return self._has_inner or type(self).step is not LocalOptimizerRule.step
 
     def init_local(self, params: Tree) -> Tree:
         return self.inner.init(params)

@@ -28,7 +28,7 @@ class LocalSGD(LocalOptimizerRule):
         split_leaves: bool,
         overlap: int,
     ) -> None:
-        super().__init__(optax.identity() if inner is None else inner)
+        super().__init__(inner)
         if inner is None and warmup_steps:
             raise ValueError(
                 "warmup_steps shares gradients, but without inner this sees only updates. Pass the "

@@ -94,6 +94,13 @@ def _norm(values: jax.Array, bound: jax.Array) -> jax.Array:
     return unit * jnp.linalg.norm(values / unit)
 
 
+def norm_of(tree: Tree) -> jax.Array:
+    """Right also where the squares would overflow."""
+    sizes = [jnp.abs(trees.widen(leaf)) for leaf in filled_leaves(tree)]
+    norms = jnp.array([0.0, *(_norm(x.ravel(), x.max()) for x in sizes)])
+    return _norm(norms, norms.max())
+
+
 def keep(
     feedback: Feedback, unsent: Sequence[jax.Array], lost: Sequence[jax.Array] = ()
 ) -> Feedback:

@@ -4,8 +4,6 @@ Leaves that are sharded over the same axes make one message a shard. The devices
 such a shard relay it together.
 """
 
-import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -19,8 +17,7 @@ from jaxdist.base.collectives import Group
 from jaxdist.base.relay import Relay
 from jaxdist.base.shards import Spread
 from jaxdist.base.trees import Leaf, Tree
-from jaxdist.codecs import bits, feedback, summing
-from jaxdist.codecs.base import Codec
+from jaxdist.codecs import bits, feedback, shards, summing
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
 from jaxdist.codecs.low_rank import PowerSGD
 from jaxdist.codecs.summing import AnyCodec
@@ -136,7 +133,7 @@ def _encoded_sum(
     pairs = list(zip(filled_leaves(leaves), filled_leaves(state.residual), strict=True))
     if not spread.by_hand:
         specs = [
-            s if _can_cut(codec, x.size, s, spread) else P()
+            s if shards.can_cut(codec, x.size, s, spread.mesh) else P()
             for s, (x, _) in zip(specs, pairs, strict=True)
         ]
     nothing_clipped = jax.tree.map(jnp.zeros_like, state.clipped_norm)
@@ -162,31 +159,9 @@ def _encoded_sum(
     flags, norms, states = zip(*reports, strict=True) if reports else ((), (), ())
     by_shard = [leaf for _, leaf in sorted(item for kind in states for item in kind.items())]
     sums = with_filled_leaves(state.residual, [summed for summed, _ in results])
-    state = state._replace(residual=with_filled_leaves(state.residual, [r for _, r in results]))
-    if state.clipped_norm is not None:
-        state = state._replace(
-            clipped_norm=functools.reduce(jnp.hypot, jnp.concatenate(norms), state.clipped_norm)
-        )
-    state = feedback.with_figures(
-        state._replace(codec=tuple(by_shard)), functools.partial(_report, codec)
-    )
     spoiled = jnp.array([flag.any() for flag in flags]).any()
-    return feedback.spoil(sums, spoiled), state._replace(codec=tuple(map(codec.merge, by_shard)))
-
-
-def _can_cut(codec: Codec, size: int, spec: P, spread: Spread) -> bool:
-    """State that grows with the leaf cannot be kept for its shards."""
-    count = math.prod(spread.mesh.shape[axis] for axis in meshes.axes_in(spec))
-    return jax.eval_shape(lambda: codec.init(size)) == jax.eval_shape(
-        lambda: codec.init(size // count)
-    )
-
-
-def _report(codec: Codec, by_shard: Tree) -> dict[str, jax.Array]:
-    figures = (
-        jax.vmap(codec.report)(by_shard) if jax.tree.leaves(by_shard) else codec.report(by_shard)
-    )
-    return {name: jnp.mean(x) if trees.is_float(x) else jnp.sum(x) for name, x in figures.items()}
+    residuals = [residual for _, residual in results]
+    return feedback.spoil(sums, spoiled), shards.merged(codec, state, residuals, by_shard, norms)
 
 
 def _by_kind(

@@ -115,7 +115,7 @@ def test_every_update_reaches_every_worker_once(each, codec):
 
     def work(_):
         slot, params = box.touch(), zeros
-        for _ in range(each // 2):
+        for _ in range(each // 8):  # each is delivered to all the threads
             box.store_update(np.eye(THREADS, dtype="f4")[slot])
             params = box.apply_update(params)
         return slot, params
@@ -123,7 +123,7 @@ def test_every_update_reaches_every_worker_once(each, codec):
     results = dict(in_threads(THREADS, work))
     for slot in range(THREADS):
         box.touch(slot)
-        np.testing.assert_array_equal(box.apply_update(results[slot]), each // 2)
+        np.testing.assert_array_equal(box.apply_update(results[slot]), each // 8)
 
 
 @sizes

@@ -1,7 +1,6 @@
 """Lockstep across real processes, and through kill -9 and a full disk."""
 
 import json
-import os
 import pathlib
 import random
 import subprocess
@@ -19,14 +18,9 @@ from jaxdist.checkpoint.series import OF_SAVE, Series
 ROOT = pathlib.Path(__file__).parents[2]
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.usefixtures("helpers_on_the_path"),
     pytest.mark.skipif(not network.SANDBOXED, reason="needs the namespaces of tests/sandbox"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def find_helpers(monkeypatch):
-    for folder in ("benchmarks", "tests"):
-        monkeypatch.setenv("PYTHONPATH", str(ROOT / folder), prepend=os.pathsep)
 
 
 def pair(program, *arguments, hosts=((), ()), host="127.0.0.1"):

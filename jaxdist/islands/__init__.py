@@ -1,0 +1,1 @@
+"""Exchanges beside the user's own step."""

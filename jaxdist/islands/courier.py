@@ -1,0 +1,53 @@
+"""Running jobs in order, off the caller's thread."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from jaxdist.base import settings
+
+_T = TypeVar("_T")
+PARTING_SECONDS = 2.0
+
+
+class Courier:
+    """Unlike an executor's, its threads end with their jobs, and a stuck one lets Python exit."""
+
+    def __init__(self) -> None:
+        self._last: threading.Thread | None = None
+
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+        before, chosen = self._last, settings.current()
+
+        def run() -> None:
+            if before:
+                before.join()
+            if future.set_running_or_notify_cancel():
+                try:
+                    with settings.applied(chosen):
+                        future.set_result(job())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        thread = threading.Thread(target=run, name="jaxdist-link", daemon=True)
+        thread.start()
+        self._last = thread
+        return future
+
+    def join(self) -> None:
+        """Waits for jobs that have been told to end, but not for one that is stuck."""
+        if self._last:
+            self._last.join(PARTING_SECONDS)
+
+
+def attempt(job: Callable[[], _T], seconds: float = PARTING_SECONDS) -> _T | None:
+    """For a last word to a peer that may be dead or stuck: None if `job` fails or takes long."""
+    courier = Courier()
+    future = courier.submit(job)
+    if not concurrent.futures.wait([future], seconds).done:
+        return None
+    courier.join()
+    return None if future.exception() else future.result()
