@@ -40,12 +40,17 @@ bench: $(VENV)/.has-peers
 	@test -d "$(DATA)" || { echo "Pass DATA=folder; docs/benchmarks.md says what it holds."; exit 1; }
 	$(BIN)/python benchmarks/overhead.py
 	$(KEEP_MEMORY) $(BIN)/python benchmarks/overhead.py
-	for name in encoding compiling sparse threads scaling checkpoints; do $(BIN)/python benchmarks/$$name.py || exit memory; done
+	for name in encoding compiling memory sparse threads scaling checkpoints; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/accelerator.py
 	$(BIN)/python benchmarks/hogwild.py "$(DATA)"
 	$(BIN)/python benchmarks/quality.py "$(DATA)"
 	tests/sandbox $(BIN)/python benchmarks/faults.py
 	PYTHONPATH=benchmarks tests/sandbox $(BIN)/python -m race "$(DATA)"
+	PYTHONPATH=benchmarks tests/sandbox $(BIN)/python -m race.overlapped "$(DATA)"
+	GPT2_FOLDER="$$($(BIN)/python benchmarks/finetuning.py "$(DATA)" fetch)" \
+	  tests/sandbox $(BIN)/python benchmarks/finetuning.py "$(DATA)"
+	$(BIN)/python benchmarks/islands.py
+	tests/sandbox $(BIN)/python benchmarks/preemption.py
 	$(BIN)/python benchmarks/projection.py
 	$(BIN)/python benchmarks/publish.py
 
@@ -60,5 +65,5 @@ $(VENV)/.has-peers: benchmarks/requirements.txt $(VENV)/.has-dev
 
 # One stamp an extra, so that each target installs only what it needs.
 $(VENV)/.has-%: pyproject.toml setup.py jaxdist/lock_free/kernel.cc | $(VENV)/.has-uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package jaxdist --editable ".[$*]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --reinstall-package jaxdist --editable ".[$*]"
 	touch $@

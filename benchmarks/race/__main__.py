@@ -1,16 +1,14 @@
 """Tunes each algorithm once, for the entrants of both libraries, and then races them."""
 
 import json
-import os
-import sys
 
 import jax
 import network
 from matplotlib import colormaps
 from matplotlib.figure import Figure
-from timing import ROOT, data_folder, figure_path, print_table
+from timing import data_folder, figure_path, print_table
 
-from race import task, with_jax
+from race import launch, task, with_jax
 
 TARGET_STEPS, BYTES_A_SECOND = 300, 1e8 / 8
 ROUNDS, CLOSE = 3, 1.75
@@ -71,17 +69,7 @@ def tune(text):
 def run(text, tuned, name, rate):
     library, method = ENTRANTS[name]
     settings = {"library": library, "method": method, **tuned["common"], **tuned.get(method, {})}
-    path = os.pathsep.join(map(str, (ROOT, ROOT / "benchmarks")))
-    command = [sys.executable, "-m", "race.entrant", text, json.dumps(settings)]
-    with network.link(None if rate == "unshaped" else rate) as hosts:
-        commands = [[*host, *command, rank] for rank, host in enumerate(hosts)]
-        printed = network.outputs(
-            commands[: 1 if method == "alone" else 2],
-            env={**os.environ, "PYTHONPATH": path, "RUST_LOG": "error"},
-        )
-    points = json.loads(printed[0])
-    print(name, rate, points[-1], flush=True)
-    return points
+    return launch.run(text, settings, rate)
 
 
 def race(text, tuned):

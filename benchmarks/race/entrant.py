@@ -17,7 +17,8 @@ else:
         network.join_jax(f"{network.ADDRESSES[0]}:29500", rank)
     from race import with_jax
 
-    points = with_jax.train(text, settings)
+    train = with_jax.train_as_island if settings["method"] == "island" else with_jax.train
+    points = train(text, settings)
 print(json.dumps(points), flush=True)
 if settings["library"] == "torch":
     os._exit(0)  # torchft's servers would keep the process alive

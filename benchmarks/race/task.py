@@ -35,12 +35,14 @@ def warmth(step):
     return (step + 1) / WARMUP if step < WARMUP else 1.0
 
 
-def curve(step_fn, wait, evaluate, batches, settings):
+def curve(step_fn, wait, evaluate, batches, settings, lag=0):
     """Trains until the target, or the last step. The clock stops while the loss is measured."""
-    points, seconds, start = [], 0.0, time.perf_counter()
+    # Just after a move, `lag` steps into a turn, nothing is in flight for the pause to hide.
+    turn = settings.get("period", 1) // settings.get("fragments", 1)
+    every, points, seconds, start = -(-CHECK_EVERY // turn) * turn, [], 0.0, time.perf_counter()
     for step, batch in enumerate(batches[: settings.get("steps", MAX_STEPS)], 1):
         step_fn(batch)
-        if step % max(CHECK_EVERY, settings.get("period", 1)) == 0:
+        if step > lag and (step - lag) % every == 0:
             wait()
             seconds += time.perf_counter() - start
             points.append({"step": step, "seconds": seconds, "loss": evaluate()})

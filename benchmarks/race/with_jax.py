@@ -1,5 +1,6 @@
 """The JAX entrants."""
 
+import functools
 import time
 
 import jax
@@ -38,7 +39,7 @@ held_out_loss = jax.jit(loss)
 def optimizer(settings):
     rate, method = settings["rate"], settings["method"]
     adam = optax.adam(optax.linear_schedule(rate / task.WARMUP, rate, task.WARMUP - 1))
-    if method in ("alone", "pmean"):
+    if method in ("alone", "pmean", "island"):
         return adam
     four_bits = codecs.quantize(4) if method.endswith("4") else None
     if method in ("local", "local4"):
@@ -102,4 +103,53 @@ def train(text, settings):
         "compiling": compiling,
         "received": 0 if plain else jaxdist.metrics(state)["bytes_received"],
     }
+    return points
+
+
+def train_as_island(text, settings):
+    """A plain step, and the four lines."""
+    tx, link = optimizer(settings), jaxdist.links.Processes()
+    batches, held_out = task.read(text, link.index)
+    method = jaxdist.diloco(
+        sync_every=settings["period"],
+        overlap=settings["overlap"],
+        fragments=settings["fragments"],
+        outer_learning_rate=settings["outer"],
+        outer_momentum=settings["momentum"],
+        codec=codecs.quantize(settings["bits"]),
+    )
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, opt_state, batch):
+        updates, opt_state = tx.update(jax.grad(loss)(params, batch), opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    def advance(batch):
+        nonlocal params, opt_state
+        params, opt_state = step(params, opt_state, batch)
+        params = island.sync(params)
+
+    def evaluate():
+        return float(held_out_loss(island.center(), held_out))
+
+    batches, start = batches.astype("i4"), time.perf_counter()
+    params = jax.device_put(task.initial())
+    jax.block_until_ready(step(jax.device_put(task.initial()), tx.init(params), batches[0]))
+    with jaxdist.Island(method, link) as island:
+        params, opt_state = island.join(params), tx.init(params)
+        compiling = time.perf_counter() - start
+        assert settings["overlap"] < settings["period"] // settings["fragments"]
+        evaluate()
+        multihost_utils.sync_global_devices("start")
+        points = task.curve(
+            advance,
+            lambda: jax.block_until_ready(params),
+            evaluate,
+            batches,
+            settings,
+            lag=settings["overlap"],
+        )
+    # The island's own figure would count the evaluations as work.
+    utilisation = 1 - island.metrics()["wait_seconds"] / points[-1]["seconds"]
+    points[-1] |= {"compiling": compiling, "utilisation": utilisation}
     return points

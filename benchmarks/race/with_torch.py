@@ -70,11 +70,26 @@ def diloco(model, adam, rank, settings):
         replica_id=str(rank),
         hostname=here,
     )
-    outer = torch.optim.SGD(
-        model.parameters(), settings["outer"], settings["momentum"], nesterov=True
-    )
+    # Near-equal fragments, as jaxdist deals them.
+    groups = [[] for _ in range(settings.get("fragments", 1))]
+    for leaf in sorted(model.parameters(), key=lambda leaf: -leaf.numel()):
+        min(groups, key=lambda group: sum(x.numel() for x in group)).append(leaf)
+    outers = [
+        torch.optim.SGD(
+            group, settings["outer"], settings["momentum"], nesterov=settings["momentum"] > 0
+        )
+        for group in groups
+    ]
     return DiLoCo(
-        manager, [model], adam, outer, settings["period"], pin_memory=False, use_bucketization=True
+        manager,
+        list(map(torch.nn.ParameterList, groups)),
+        adam,
+        outers,
+        settings["period"],
+        pin_memory=False,
+        use_bucketization=True,
+        fragment_sync_delay=settings.get("overlap", 0),
+        fragment_update_alpha=settings.get("mix", 0.0),
     )
 
 

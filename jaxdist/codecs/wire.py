@@ -17,6 +17,7 @@ from jaxdist.codecs.base import Codec
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
 
 _MAX_BUNDLED = 2**24  # entries; past this, copying a leaf costs more than compiling for it
+_MAX_BUNDLED_BLOCKS = 2**13  # the same for a codec of blocks
 _MAX_STACKED = 2**18  # entries; past this, a bundle's inputs are not copied all at once
 
 
@@ -39,7 +40,7 @@ class _Bundles:
 
     def __init__(self, codec: Codec, leaves: Sequence[Leaf]) -> None:
         # A codec of blocks is quick to compile, and so quick to run that a loop's copies show.
-        most = _MAX_STACKED if codec.block else _MAX_BUNDLED
+        most = _MAX_BUNDLED_BLOCKS if codec.block else _MAX_BUNDLED
         alike = collections.defaultdict(list)
         for i, leaf in enumerate(leaves):
             alike[leaf.size if leaf.size <= most else -i, leaf.dtype].append(i)
@@ -145,9 +146,17 @@ def add_decoded(codec: Codec, total: Tree, words: jax.Array) -> Tree:
         return [_add_to(codec, *pair) for pair in pairs], None
 
     sums = [_stack(xs) if xs[0].size <= _MAX_STACKED else xs for xs in bundles.split(leaves)]
-    sums, _ = add(sums, words) if words.ndim == 1 else lax.scan(add, sums, words)
+    if words.ndim == 1:
+        sums, _ = add(sums, words)
+    else:
+        sums, _ = lax.scan(add, sums, words, unroll=unrolls(codec, len(words)))
     listed = {n for n, bundle in enumerate(sums) if isinstance(bundle, list)}
     return with_filled_leaves(total, bundles.unstack(sums, listed))
+
+
+def unrolls(codec: Codec | None, count: int) -> bool:
+    """On CPU, blocks decode ten times faster outside a loop, which is worth compiling twice."""
+    return count <= 2 and (codec is None or codec.block is not None)
 
 
 def _add_to(codec: Codec, total: jax.Array | list[jax.Array], message: Tree) -> Tree:

@@ -1,6 +1,7 @@
 """Islands in lockstep: each gets every message, and closes every round itself."""
 
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -36,8 +37,8 @@ class InLockstep(Run):
             "resumes": stored and [stored.step, stored.island],
             "digest": terms.digest(map(to_host, jax.tree.leaves(parts))),
         }
-        self.wait(channel.courier.submit(channel.enter))
-        notes = self.wait(channel.courier.submit(lambda: channel.tell(own)))
+        self._ask(channel.enter)
+        notes = self._ask(channel.tell, own)
         whole = self._agree(own, notes)
         self.portions = [
             Portion(self.plan, part, model.home, whole=whole, keeps_shared=True)
@@ -52,7 +53,7 @@ class InLockstep(Run):
                 ]
             self.held = [self.portions[j].start(parts.pop(0)) for j in self.fragments]
         self._rehearse(leaves)
-        self.wait(channel.courier.submit(lambda: channel.tell("ready")))
+        self._ask(channel.tell, "ready")
         return stored is not None
 
     def _agree(self, own: Json, notes: list[Json]) -> bool:
@@ -88,7 +89,7 @@ class InLockstep(Run):
 
     def _first_islands(self, part: Tree, like: Tree) -> Tree:
         own = [to_host(leaf) for leaf in jax.tree.leaves(part)]
-        first = self.wait(self._channel.courier.submit(lambda: self._channel.broadcast(own)))
+        first = self._ask(self._channel.broadcast, own)
         first = jax.tree.unflatten(jax.tree.structure(like), first)
         return jax.tree.map(self.model.home.from_host, first, like)
 
@@ -99,7 +100,7 @@ class InLockstep(Run):
             sent, context = self.model.take(leaves, j), self.context(self.islands, 0)
             arrays, _, _ = portion.offer(held, sent, context)
             own = [to_host(x) for x in arrays]
-            self.wait(self._channel.courier.submit(lambda own=own: self._channel.prepare(own)))
+            self._ask(self._channel.prepare, own)
             rows = [np.broadcast_to(x, (self.islands, *x.shape)) for x in own]
             _, _, move, _ = self._close(portion, held, sent, rows, context, early=False)
             jax.block_until_ready(self.model.move(leaves, j, move))
@@ -128,7 +129,7 @@ class InLockstep(Run):
     def close(self, leaves: list[jax.Array]) -> None:
         for j in list(self.flights):
             leaves = self.land(leaves, j)
-        self.wait(self._channel.courier.submit(lambda: self._meet(["finish", self.step])))
+        self._ask(self._meet, ["finish", self.step])
         for j in self.fragments:
             if not self.rule.due(self.step, j):
                 self._send(leaves, j, early=True)
@@ -150,14 +151,17 @@ class InLockstep(Run):
         names = [self._indices[rank] if self._indices else rank for rank in ranks]
         return f"island {' or '.join(map(str, names))}" if names else "the link"
 
+    def _ask(self, call: Callable[..., Tree], *arguments: Tree) -> Tree:
+        return self.wait(self._channel.courier.submit(lambda: call(*arguments)))
+
     def _send(self, leaves: list[jax.Array], j: int, early: bool) -> None:
         portion, held, sent = self.portions[j], self.held[j], self.model.take(leaves, j)
         context, step = self.context(self.islands, self.counts["exchanges"]), self.step
         mark = self.mark(sent)
 
         def cross(offered: Tree) -> Tree:
-            own, start = [to_host(x) for x in offered[0]], time.perf_counter()
-            marks = self._meet(["sync", step], mark)
+            start, marks = time.perf_counter(), self._meet(["sync", step], mark)
+            own = [to_host(x) for x in offered[0]]
             rows = [x[self._order] for x in self._channel.gather(own)]
             return rows, *offered[1:], marks, time.perf_counter() - start
 

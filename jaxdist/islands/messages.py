@@ -55,7 +55,8 @@ class Messages:
             return [words[None]], state
         per_leaf = (filled_leaves(message), filled_leaves(state.residual), state.codec)
         nothing_clipped = jax.tree.map(jnp.zeros_like, state.clipped_norm)
-        arrays, norms, results = [], [], {}
+        arrays, norms = [], []
+        results: dict[int, tuple[jax.Array, Tree]] = {}
         for (cut, places), like in zip(self._kinds.items(), self.shapes, strict=True):
 
             def encode(values: Tree, before: Feedback, key: jax.Array, cut: Tree = cut) -> Tree:
@@ -69,14 +70,14 @@ class Messages:
             residuals, (words, states, norm) = jax.shard_map(
                 encode,
                 mesh=self._mesh,
-                in_specs=(specs, Feedback(specs, P(), P(), P(), P()), P()),
+                in_specs=(specs, Feedback._make([specs, *[P()] * 4]), P()),
                 out_specs=(specs, P(cut or None)),
                 check_vma=False,
             )(values, Feedback(residuals, tuple(states), nothing_clipped, {}, {}), key)
             arrays.append(jnp.pad(words, ((0, 0), (0, like.shape[1] - words.shape[1]))))
             norms.append(norm)
             results.update(zip(places, zip(residuals, states, strict=True), strict=True))
-        residuals, states = map(list, zip(*map(results.get, sorted(results)), strict=True))
+        residuals, states = map(list, zip(*(results[i] for i in sorted(results)), strict=True))
         return arrays, shards.merged(codec, state, residuals, states, norms)
 
     def unpack(self, arrays: list[jax.Array]) -> Tree:
@@ -84,7 +85,7 @@ class Messages:
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._like)
         if (codec := self._codec) is None:
             return with_filled_leaves(zeros, arrays)
-        leaves = {}
+        leaves: dict[int, jax.Array] = {}
         for (cut, places), words in zip(self._kinds.items(), arrays, strict=True):
 
             def decode(words: jax.Array, like: Tree) -> Tree:
@@ -92,7 +93,7 @@ class Messages:
 
             specs, like = [self._specs[i] for i in places], filled_leaves(zeros)
             if self._mesh:
-                options = {"in_specs": (P(cut or None), specs), "out_specs": specs}
+                options: Tree = {"in_specs": (P(cut or None), specs), "out_specs": specs}
                 decode = jax.shard_map(decode, mesh=self._mesh, check_vma=False, **options)
             leaves.update(zip(places, decode(words, [like[i] for i in places]), strict=True))
         return with_filled_leaves(zeros, [leaves[i] for i in sorted(leaves)])

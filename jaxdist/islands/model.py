@@ -28,7 +28,8 @@ class Model:
 
     def __init__(self, rule: Rule, params: Tree, offload: bool) -> None:
         trees.check_parameters(params)
-        leaves, self._structure = jax.tree.flatten(params)
+        leaves = jax.tree.leaves(params)
+        self._structure: Tree = jax.tree.structure(params)
         if not any(map(np.size, leaves)):
             raise ValueError("params has no entries to train. Pass the trainable parameters.")
         _refuse_traced(leaves)

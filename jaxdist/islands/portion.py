@@ -55,10 +55,12 @@ class Portion:
     def __init__(
         self, plan: Plan, part: Tree, site: Site, *, whole: bool, keeps_shared: bool
     ) -> None:
-        self._rule, self._part, self._site = plan.rule, part, site
+        self._rule, self._codec, self._part, self._site = plan.rule, plan.codec, part, site
         self.like = like = held_like(plan, part, site, keeps_shared)
         context = Context(jnp.int32(1), jnp.int32(0), plan.same_as(2))
-        sent = abstract.shapes(lambda both: self._send(*both, context), (like.center, part))
+        sent = abstract.shapes(
+            lambda both: self._send(both[0], both[1], context), (like.center, part)
+        )
         placed = jax.tree.map(lambda x, at: x.update(sharding=at.sharding), sent, part)
         self.messages = Messages(plan.codec, placed, site, whole)
         self.answers = Messages(plan.codec, like.center, site, whole)
@@ -111,7 +113,10 @@ class Portion:
 
         rows, count = (gathered, indices, weights), len(indices)
         total, _ = jax.lax.scan(
-            lambda total, row: (absorb(total, row)[0], None), trees.wide_zeros(sent), rows
+            lambda total, row: (absorb(total, row)[0], None),
+            trees.wide_zeros(sent),
+            rows,
+            unroll=wire.unrolls(self._codec, count),
         )
         _, own = absorb(
             None, jax.tree.map(lambda x: x[jnp.argmax(indices == context.worker)], rows)

@@ -19,7 +19,7 @@ from jaxdist.islands.link import Channel, Link
 from jaxdist.islands.meeting import left_early
 from jaxdist.islands.sites import Site
 
-_NOTE_BYTES = 64
+_NOTE_BYTES = _ALIGNMENT = 64
 _BROADCAST_BYTES = 2**24
 # Collectives are matched by their order, so all of a process's islands share one queue.
 _COURIER = Courier()
@@ -81,7 +81,7 @@ class Processes(Link):
 
     def check(self, params: Tree, site: Site) -> None:
         for path, leaf in trees.by_path(params).items():
-            devices = leaf.sharding.device_set if isinstance(leaf, jax.Array) else ()
+            devices: Tree = leaf.sharding.device_set if isinstance(leaf, jax.Array) else ()
             if foreign := sorted({d.process_index for d in devices} - set(self.processes)):
                 raise ValueError(
                     f"Leaf {trees.spell(path)} lies on devices of process {foreign[0]}, which "
@@ -151,7 +151,7 @@ class _Collectives:
         rows = jax.make_array_from_process_local_data(sharding, own[None])
         try:
             return np.asarray(_compiled(collective, self._mesh, len(own))(rows).addressable_data(0))
-        except jax.errors.JaxRuntimeError as error:
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # by where it comes to light
             self._is_open = False
             raise ConnectionError(
                 f"The link to island {' or '.join(map(str, self.awaited()))} has broken, as when "
@@ -161,7 +161,7 @@ class _Collectives:
 
 @functools.cache
 def _compiled(collective: Callable[[jax.Array], jax.Array], mesh: Mesh, size: int) -> Tree:
-    specs = {"in_specs": P("islands"), "out_specs": P("islands"), "check_vma": False}
+    specs: Tree = {"in_specs": P("islands"), "out_specs": P("islands"), "check_vma": False}
     rows = jax.ShapeDtypeStruct((mesh.size, size), "u1", sharding=NamedSharding(mesh, P("islands")))
     return jax.jit(jax.shard_map(collective, mesh=mesh, **specs)).lower(rows).compile()
 
@@ -175,8 +175,11 @@ def _first(row: jax.Array) -> jax.Array:
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    flat = (np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in arrays)
-    return np.concatenate([np.zeros(0, np.uint8), *flat])
+    """Aligned, so that XLA uses it as it is. A copy would queue behind the steps of a CPU."""
+    flat = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in arrays]
+    room = np.empty(sum(map(len, flat)) + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return np.concatenate([room[:0], *flat], out=room[start : start + len(room) - _ALIGNMENT])
 
 
 def _parted(raw: np.ndarray, like: Sequence[np.ndarray]) -> list[np.ndarray]:

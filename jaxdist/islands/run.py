@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 import jax
-import numpy as np
 
 from jaxdist.base.trees import Tree
 from jaxdist.islands import advice, sites
@@ -154,9 +153,9 @@ class Run:
     ) -> None:
         """Starts an exchange. `cross` blocks, and the stages around it run programs at home."""
         lands_at = self.taken + self.rule.overlap
-        # Programs for several devices may hold collectives, so they must start in one order with
-        # the user's, and from the user's thread.
-        if self.model.home.mesh:
+        # On the user's devices a program must be queued now, ahead of the next steps. One for
+        # several devices may hold collectives, so it must have the same place in every queue.
+        if self.model.home is self.model.near or self.model.home.mesh:
             offered = offer()
             flight = Flight(lands_at, courier.submit(lambda: cross(offered)), conclude)
         else:
@@ -170,7 +169,7 @@ class Run:
         return self.model.home.processes * sum(map(sites.bytes_held, shapes))
 
     def context(self, workers: int, commits: int) -> Context:
-        return Context(np.int32(self.step), np.int32(self.index), workers, round=np.int32(commits))
+        return Context(self.step, self.index, workers, round=commits)
 
     def mark(self, sent: Tree) -> int | None:
         """On the first exchange, a number that only islands with the same Δ share."""

@@ -378,9 +378,7 @@ class Server:
 
     def _context(self, position: int, index: int) -> Context:
         workers = self._plan.same_as(max(1, len(self._members)))
-        return Context(
-            np.int32(position), np.int32(index), workers, round=np.int32(self._commits())
-        )
+        return Context(position, index, workers, round=self._commits())
 
     def _snapshot(self) -> Snapshot:
         with self._changed:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -58,7 +59,7 @@ class Site:
         now = getattr(leaf, "sharding", None)
         if self.mesh is None or now is None or now.is_fully_replicated:
             return P()
-        if isinstance(now, NamedSharding) and meshes.as_auto(now.mesh) == self.mesh:
+        if isinstance(now, NamedSharding) and meshes.as_auto(cast(Mesh, now.mesh)) == self.mesh:
             return meshes.only(now.spec, self._axes())
         return self.spread(P(), leaf.shape)
 

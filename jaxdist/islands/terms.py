@@ -70,7 +70,7 @@ class Plan:
     def terms(self) -> Terms:
         codec = self.codec and getattr(self.codec, "codec", self.codec)
         if codec is not None and type(codec).__repr__ is object.__repr__:
-            codec = f"{type(codec).__name__}({vars(codec)})"  # type: ignore[assignment]
+            codec = f"{type(codec).__name__}({vars(codec)})"
         leaves = {trees.spell(path): x for path, x in trees.by_path(self.like).items()}
         # A learning rate hides in a closure, but shows in the traced program.
         numbers = re.findall(r"dense<(-?\d[-+.\deE]*)> : tensor<f\d+>", self._text(2))

@@ -218,7 +218,7 @@ def test_sharded_models(case):
     layout, variant = case.split()
     rng, lockstep = np.random.default_rng(0), variant != "open"
     paces = [{k: rng.normal(size=shape).astype("f4") for k, shape in SHAPES.items()} for _ in "ab"]
-    codec = {"plain": None, "threshold": codecs.threshold(0.5, density=None)}
+    codec = {"plain": None, "threshold": codecs.threshold(0.5, density=None, clip=None)}
     method = jaxdist.local_sgd(
         sync_every=2,
         overlap=lockstep * 1,
@@ -255,10 +255,9 @@ def test_sharded_models(case):
     ((center, state), metrics), ((other, other_state), _) = in_threads(2, work)
     np.testing.assert_equal(center, other)
     mean = jax.tree.map(lambda a, b: 5 * (a + b) / 2, *paces)
-    if variant == "threshold":  # it holds much back, but loses only what it clips
+    if variant == "threshold":  # it holds much back, and loses nothing
         unsent = [x["fragments.0.feedback.residual.wide"] for x in (state, other_state)]
-        sent = center["wide"][::2] - sum(unsent) / 2
-        assert np.median(abs(sent - mean["wide"][::2])) < 1e-4
+        assert_close(center["wide"][::2] - sum(unsent) / 2, mean["wide"][::2], atol=1e-4)
     else:
         assert_close(center, mean, atol=1e-5 if variant == "plain" else 0.1)
     entries = 3 * sum(x.size for x in mean.values())

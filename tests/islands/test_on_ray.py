@@ -55,8 +55,8 @@ class Program:
             return next((x for x in self.lines[since:] if key in x and holds(x[key])), None)
 
         with self._changed:
-            assert (line := self._changed.wait_for(found, 180)), self.lines[-2:]
-        return line
+            assert self._changed.wait_for(found, 180), self.lines[-2:]
+            return found()
 
     def soon(self, key, holds=bool):
         return self.until(key, holds, len(self.lines))
