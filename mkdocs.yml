@@ -6,6 +6,7 @@ theme:
 strict: true
 nav:
   - Choosing a method: index.md
+  - Islands: islands.md
   - Methods: methods.md
   - Workers and fit: workers.md
   - Sharded models: sharding.md

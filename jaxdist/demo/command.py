@@ -12,18 +12,21 @@ import jax
 
 import jaxdist
 from jaxdist.base import arguments
-from jaxdist.demo import methods
+from jaxdist.demo import islands, methods
 from jaxdist.demo.run import BATCH_SIZE, Run, train
 from jaxdist.demo.straggler import STEP_SECONDS
 from jaxdist.demo.text import Corpus, read_text
 
 _ROW = "{:<20}{:>15}{:>13}{:>9}"
+_MOMENT = "{:>7}{:>7}{:>9}{:>15}"
+_SLOWDOWN = 5.0
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(argv)
     try:
-        _compare(options)
+        corpus = _checked_corpus(options)
+        (_tell_story if options.islands else _compare)(options, corpus)
     except (ValueError, FloatingPointError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
@@ -46,11 +49,14 @@ def _parser() -> argparse.ArgumentParser:
         "--straggler",
         type=float,
         nargs="?",
-        const=5.0,
+        const=_SLOWDOWN,
         metavar="X",
         help=f"pace steps to {STEP_SECONDS * 1000:g} ms, and make one worker X times slower (5)",
     )
-    add("--plot", type=pathlib.Path, metavar="FILE", help="draw loss against steps and bytes")
+    story = "instead, run islands of which one is slow, one dies and one joins late"
+    add("--islands", action="store_true", help=story)
+    plot = "draw loss against steps and bytes, or with --islands loss and members against time"
+    add("--plot", type=pathlib.Path, metavar="FILE", help=plot)
     add("--seed", type=int, default=0, metavar="N", help="seeds the model and the data order (0)")
     return parser
 
@@ -72,9 +78,8 @@ def _chosen_methods(given: list[str] | None, lockstep: bool) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _compare(options: argparse.Namespace) -> None:
-    lockstep = options.protocol == "synchronous"
-    names, corpus = _chosen_methods(options.methods, lockstep), Corpus.of(read_text(options.text))
+def _checked_corpus(options: argparse.Namespace) -> Corpus:
+    corpus = Corpus.of(read_text(options.text))
     if options.straggler is not None:
         arguments.number_between("--straggler", options.straggler, 1, closed="[")
     if len(corpus.train) < options.workers * BATCH_SIZE:
@@ -85,7 +90,33 @@ def _compare(options: argparse.Namespace) -> None:
         from jaxdist.demo import plot
 
         plot.check_path(options.plot)
+    return corpus
 
+
+def _tell_story(options: argparse.Namespace, corpus: Corpus) -> None:
+    if options.methods or options.protocol != "synchronous":
+        raise ValueError("--islands runs DiLoCo on an open link. Drop --methods and --protocol.")
+    machines = islands.mishaps(options.workers, options.steps, options.straggler or _SLOWDOWN)
+    print(
+        f"{len(corpus.train):,} training examples, {options.steps:,} steps of {BATCH_SIZE} at "
+        f"{STEP_SECONDS * 1000:g} ms, {len(machines) - 1} islands on {jax.default_backend()}\n",
+        flush=True,
+    )
+    story = islands.train(corpus, machines, steps=options.steps, seed=options.seed, points=40)
+    rows = [(when, f"{when:7.1f}   {event}") for when, event in story.events]
+    for when, step, members, loss in story.moments[::-4]:
+        rows.append((when, _MOMENT.format(f"{when:.1f}", step, members, f"{loss:.3f}")))
+    print(_MOMENT.format("seconds", "step", "members", "held-out loss"))
+    print(*(row for _, row in sorted(rows)), sep="\n")
+    if options.plot:
+        from jaxdist.demo import plot
+
+        plot.draw_story(story).savefig(options.plot, dpi=130)
+
+
+def _compare(options: argparse.Namespace, corpus: Corpus) -> None:
+    lockstep = options.protocol == "synchronous"
+    names = _chosen_methods(options.methods, lockstep)
     # This adds only CPU devices, so accelerators still come first. It fails if JAX has started.
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", min(options.workers, os.cpu_count() or 1))
@@ -115,6 +146,8 @@ def _compare(options: argparse.Namespace) -> None:
         _, sent, seconds, loss = runs[name].final
         print(_ROW.format(name, f"{loss:.3f}", _size(sent), f"{seconds:.1f}"), flush=True)
     if options.plot:
+        from jaxdist.demo import plot
+
         plot.draw(runs).savefig(options.plot, dpi=130)
 
 

@@ -15,9 +15,13 @@ NAMES = (
 DEFAULTS = ("synchronous", "elastic_averaging", "diloco", "diloco_4bit", "gradient_sharing")
 
 
+def schedule(steps: int, rate: float = LEARNING_RATE) -> optax.Schedule:
+    return optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps)
+
+
 def adam(steps: int, rate: float = LEARNING_RATE, b1: float = 0.9) -> optax.GradientTransformation:
     """Adam with a warm-up and a cosine decay."""
-    return optax.adam(optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps), b1=b1)
+    return optax.adam(schedule(steps, rate), b1=b1)
 
 
 def recommended(name: str, steps: int, lockstep: bool = True) -> optax.GradientTransformation:

@@ -5,6 +5,7 @@ import pathlib
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
+from jaxdist.demo.islands import Story
 from jaxdist.demo.run import Run
 
 
@@ -29,4 +30,19 @@ def draw(runs: dict[str, Run]) -> Figure:
     if by_bytes.lines:
         by_bytes.set_xscale("log", nonpositive="mask")
     by_steps.legend(frameon=False)
+    return figure
+
+
+def draw_story(story: Story) -> Figure:
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    seconds, _, islands, losses = zip(*story.moments, strict=True)
+    above.plot(seconds, losses)
+    below.step(seconds, islands, where="post")
+    for when, event in story.events:
+        for axes in (above, below):
+            axes.axvline(when, color="grey", linewidth=0.5)
+        above.text(when, max(losses), event, rotation=90, ha="right", va="top")
+    above.set_ylabel("the center's held-out loss (nats a byte)")
+    below.set(xlabel="seconds", ylabel="members", yticks=range(max(islands) + 2))
     return figure

@@ -17,7 +17,7 @@ from jaxdist.demo.text import Corpus
 
 BATCH_SIZE = 64
 
-_held_out_loss = jax.jit(model.loss)
+held_out_loss = jax.jit(model.loss)
 
 
 class Point(NamedTuple):
@@ -76,5 +76,5 @@ def train(
         **options,
     )
     keep(steps, result.params, result.metrics)
-    curve = [Point(*when, float(_held_out_loss(then, corpus.held_out))) for then, when in kept]
+    curve = [Point(*when, float(held_out_loss(then, corpus.held_out))) for then, when in kept]
     return Run(curve, result.metrics)

@@ -117,4 +117,8 @@ STATE_CASES = {
         lambda folder: checkpoint.restore(folder, Layer(jnp.zeros(3), jnp.zeros(3))),
     ),
     "save-nnx": nnx_case(),
+    # It is cut with a move in flight.
+    "flax-overlap": state_case(
+        FLAX, jaxdist.diloco(ADAM, sync_every=4, overlap=3, fragments=2, split_leaves=True)
+    ),
 }

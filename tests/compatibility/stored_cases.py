@@ -1,13 +1,14 @@
 """Every case, by its archive's name. A case that has an archive must never change."""
 
 from fit_cases import FIT_CASES
+from island_cases import ISLAND_CASES
 from object_cases import OBJECT_CASES
 from state_cases import STATE_CASES
 
 from jaxdist import state
 from jaxdist.checkpoint import stored
 
-CASES = {**FIT_CASES, **STATE_CASES, **OBJECT_CASES}
+CASES = {**FIT_CASES, **STATE_CASES, **OBJECT_CASES, **ISLAND_CASES}
 
 
 def current_format(name):

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from jaxdist.demo.command import main
@@ -30,6 +32,18 @@ def test_a_straggler_under_another_protocol(capsys):
     main(options)
     alone, together = (float(row.split()[-4]) for row in capsys.readouterr().out.splitlines()[-2:])
     assert together < alone < 4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This island has spent")  # on a busy machine
+def test_islands_come_and_go(tmp_path, capsys):
+    main(["--islands", "--steps", "1600", "--workers", "3", "--plot", str(tmp_path / "plot.png")])
+    rows = [row.split() for row in capsys.readouterr().out.splitlines()[3:]]
+    assert [row[-1] for row in rows if row[1] == "island"] == ["slower", "dies", "joins"]
+    _, steps, members, losses = zip(*(row for row in rows if row[1] != "island"), strict=True)
+    assert [count for count, _ in itertools.groupby(members)] == ["3", "2", "3"]
+    assert int(steps[-1]) >= 1600 and float(losses[-1]) < 1.8 < float(losses[0])
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import json
 import os
+import pathlib
+import re
 import signal
 import sys
 import threading
@@ -11,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import network
 import numpy as np
+import optax
 from island_runs import PERIOD, START, TARGETS, before, delays, diloco, step, train
 from jax.sharding import PartitionSpec as P
 from method_cases import as_flat, as_tree
@@ -100,6 +103,25 @@ def resumable(folder, kill_at):
             if str(island.step) == kill_at and link.index == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
         return as_flat(island.finish(params)).tolist()
+
+
+def checkpointed(islands):
+    """The manual's samples, as printed. Of several processes, the parameters lie on all."""
+    page = (pathlib.Path(__file__).parents[2] / "docs/islands.md").read_text()
+    loop, *others = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    (saving,), link = [text for text in others if "ocp" in text], links.Processes(int(islands))
+    mesh = jax.sharding.Mesh(link.devices, ("model",))
+    names = {"link": link, "method": diloco(2, codec=codecs.quantize(4))}
+    exec(loop, names)
+    if len(link.processes) > 1:
+        names["tx"] = optax.sgd(0.01)  # whose state has no counter, which would lie on one process
+        names["start"] = placed({"w": np.zeros((), "f4")}, {"w": jax.NamedSharding(mesh, P())})
+        saving = saving.replace('{"w": jnp.zeros(())}', "start")
+    ends = []
+    for _ in range(2):
+        exec(saving, names)
+        ends.append([names["saved"] and int(names["saved"]["step"]), float(names["params"]["w"])])
+    return ends
 
 
 def late():

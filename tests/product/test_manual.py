@@ -32,7 +32,7 @@ def test_the_readme():
 )
 def test_the_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if 'engine="ray"' not in "".join(samples(page)):
+    if not re.search(r'engine="ray"|links\.Ray', "".join(samples(page))):
         return run_page(page)
     if not network.SANDBOXED:
         pytest.skip("needs tests/sandbox")
