@@ -40,6 +40,12 @@ def typed_spec(leaf: Leaf) -> P:
     return jax.typeof(leaf).sharding.spec
 
 
+def is_left_to_compiler(tree: Tree) -> bool:
+    """Whether `tree` is traced on a mesh with axes that no `shard_map` has taken in hand."""
+    mesh = traced_mesh(tree)
+    return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+
+
 def traced_mesh(tree: Tree) -> AbstractMesh:
     """The mesh of the context, or else the one that the arrays' types name. It may be empty."""
     typed = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))

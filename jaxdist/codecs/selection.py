@@ -101,8 +101,7 @@ def _popcount(words: jax.Array) -> jax.Array:
 
 def _top(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k`, for which XLA would gather the workers of a vmap over sharded arrays."""
-    mesh = meshes.traced_mesh(values)
-    if all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items()):
+    if not meshes.is_left_to_compiler(values):
         return lax.top_k(values, k)
     places = jnp.argsort(-values, stable=True)[:k].astype(jnp.int32)
     return values[places], places

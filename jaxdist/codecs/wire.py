@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdist.base import trees, varying
+from jaxdist.base import meshes, trees, varying
 from jaxdist.base.trees import Leaf, Tree
 from jaxdist.codecs import bits, feedback
 from jaxdist.codecs.base import Codec
@@ -149,14 +149,18 @@ def add_decoded(codec: Codec, total: Tree, words: jax.Array) -> Tree:
     if words.ndim == 1:
         sums, _ = add(sums, words)
     else:
-        sums, _ = lax.scan(add, sums, words, unroll=unrolls(codec, len(words)))
+        sums, _ = lax.scan(add, sums, words, unroll=unrolls(codec, words))
     listed = {n for n, bundle in enumerate(sums) if isinstance(bundle, list)}
     return with_filled_leaves(total, bundles.unstack(sums, listed))
 
 
-def unrolls(codec: Codec | None, count: int) -> bool:
-    """On CPU, blocks decode ten times faster outside a loop, which is worth compiling twice."""
-    return count <= 2 and (codec is None or codec.block is not None)
+def unrolls(codec: Codec | None, rows: jax.Array) -> bool:
+    """On CPU, blocks decode ten times faster outside a loop, which is worth compiling twice.
+
+    Where the compiler places the workers, it would then send each row apart, and twice as much.
+    """
+    is_dense = codec is None or codec.block is not None
+    return len(rows) <= 2 and is_dense and not meshes.is_left_to_compiler(rows)
 
 
 def _add_to(codec: Codec, total: jax.Array | list[jax.Array], message: Tree) -> Tree:

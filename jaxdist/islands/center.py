@@ -45,7 +45,10 @@ class Center:
         self._portion = portion = Portion(plan, part, site, whole=True, keeps_shared=True)
         self.like, self.version, self.outer_norm = portion.like, 0, 0.0
         self.norms: collections.deque[float] = collections.deque(maxlen=_CLIP_ROUNDS)
-        self._changes: collections.deque[list[np.ndarray]] = collections.deque(maxlen=MISSES + 1)
+        self._answer_bytes = max(1, trees.nbytes(portion.answers.shapes))
+        # Past the center's own size, that is the shorter way to catch up.
+        kept = max(MISSES + 1, trees.nbytes(self.like.center) // self._answer_bytes)
+        self._changes: collections.deque[list[np.ndarray]] = collections.deque(maxlen=kept)
         self._zeros = site.jit(trees.wide_zeros, None)
         self._absorb = site.jit(self._absorbed, None)
         self._close = site.jit(self._closed, None)
@@ -105,6 +108,10 @@ class Center:
         if len(missed) == self.version - version:
             return Update(self.version, missed, None)
         return Update(self.version, [], self.leaves())
+
+    def length_of(self, update: Update) -> int:
+        """In units of one round's answer."""
+        return trees.nbytes((update.changes, update.leaves)) // self._answer_bytes
 
     def leaves(self) -> list[np.ndarray]:
         return jax.device_get(jax.tree.leaves(self.held.center))

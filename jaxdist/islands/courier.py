@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -43,11 +44,17 @@ class Courier:
             self._last.join(PARTING_SECONDS)
 
 
-def attempt(job: Callable[[], _T], seconds: float = PARTING_SECONDS) -> _T | None:
+def attempt(
+    job: Callable[[], _T], seconds: float = PARTING_SECONDS, warning: str = ""
+) -> _T | None:
     """For a last word to a peer that may be dead or stuck: None if `job` fails or takes long."""
     courier = Courier()
     future = courier.submit(job)
-    if not concurrent.futures.wait([future], seconds).done:
-        return None
-    courier.join()
-    return None if future.exception() else future.result()
+    trouble: object = f"no answer in {seconds:.0f} s"
+    if concurrent.futures.wait([future], seconds).done:
+        courier.join()
+        if (trouble := future.exception()) is None:
+            return future.result()
+    if warning:
+        warnings.warn(f"{warning}: {str(trouble) or 'it is gone'}", stacklevel=2)
+    return None

@@ -14,8 +14,8 @@ from jaxdist.islands.courier import PARTING_SECONDS, Courier, attempt
 from jaxdist.islands.link import Line
 from jaxdist.islands.model import Model
 from jaxdist.islands.portion import Held, Portion
+from jaxdist.islands.protocol import Absent, Answer, Entry, News, Push, Welcome
 from jaxdist.islands.run import Outcome, Run
-from jaxdist.islands.server import Absent, Answer, Entry, News, Push, Welcome
 from jaxdist.islands.sites import to_host
 from jaxdist.islands.stored import Stored
 from jaxdist.islands.terms import Plan
@@ -25,6 +25,7 @@ class InRounds(Run):
     def __init__(self, plan: Plan, model: Model, weight: float, timeout: float, line: Line) -> None:
         super().__init__(plan, model, weight, timeout)
         self._line, self._token, self._heard, self._arrived = line, "", News(), False
+        self._owner = uuid.uuid4().hex
         self._couriers = [Courier() for _ in self.fragments]  # one round must not wait for another
         self._commits, self._has_closed, self._has_left = 0, False, False
         self.counts |= {"clipped": 0, "dropped": 0}
@@ -44,7 +45,7 @@ class InRounds(Run):
         if welcome.was_empty:
             advice.warn(
                 f"This island has entered a run that has no members, at its step {self.step}, and "
-                "carries on from there. To start afresh, close the link, or use another."
+                "carries on from there. To start afresh, use a new link, name and checkpoint_dir."
             )
         return bool(stored) and all(update.leaves is None for update in welcome.centers)
 
@@ -69,9 +70,9 @@ class InRounds(Run):
         def enter() -> Welcome:
             while not self._has_left:
                 self._token = uuid.uuid4().hex
-                entry = Entry(self._token, *given, index, returns)
-                self._line.connect()
+                entry = Entry(self._token, *given, index, returns, self._owner)
                 try:
+                    self._line.connect()
                     server = self._line.server
                     welcome = server.join(entry) or server.join(entry, centers)
                 except Absent:
@@ -149,10 +150,13 @@ class InRounds(Run):
         self._has_left, token = True, self._token
         # The last to leave has the run saved, which is worth waiting for if all has gone well.
         patience = self.time_left() if self._has_closed else PARTING_SECONDS
-        attempt(lambda: self._line.server.leave(token), patience)
-        self._line.hang_up()
-        for courier in self._couriers:
-            courier.join()
+        warning = "The server may not have saved the run's end" * self._has_closed
+        try:
+            attempt(lambda: self._line.server.leave(token), patience, warning)
+        finally:  # a warning may be an error
+            self._line.hang_up()
+            for courier in self._couriers:
+                courier.join()
 
     def awaited(self) -> str:
         return attempt(lambda: self._line.server.awaited()) or "the server"

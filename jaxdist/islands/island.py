@@ -132,6 +132,9 @@ class Island:
             run.taken += 1
             return params
         run.start_call()
+        run.quiet_until = (
+            0  # until it has advanced: if `params` is refused, the news is still to do
+        )
         with self._leaving_on_error():
             sends, moves = run.agenda()
         if not (moves or self._undoing.is_pending):

@@ -33,7 +33,8 @@ class Keeper:
         trouble: Why the latest save failed, if it did.
     """
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, name: str) -> None:
+        self._name = name
         self._series = None if folder is None else Series(folder, _PREFIX)
         self._saving, self._courier, self._rests_until = threading.Lock(), Courier(), 0.0
         self.trouble: str | None = None
@@ -44,8 +45,13 @@ class Keeper:
     def load(self, centers: Sequence[Center], own: Terms) -> Json:
         assert self._series is not None
         stored = self._series.open(self._series.numbers()[-1])
-        # A run may be taken up with other rates.
-        saved = stored.facts["terms"] | {terms.CONSTANTS: own[terms.CONSTANTS]}
+        if stored.facts["name"] != self._name:
+            raise ValueError(
+                f"{self._series.folder} holds the run {stored.facts['name']!r}, and this is "
+                f"{self._name!r}. Use that name to carry it on, or another checkpoint_dir."
+            )
+        # A run may be taken up with other rates, or another JAX.
+        saved = stored.facts["terms"] | {name: own[name] for name in terms.TRACED}
         terms.check_same(own, saved, f"the run in {self._series.folder}")
         held, facts = stored.read("centers", [center.like for center in centers]), stored.facts
         for center, *rest in zip(centers, held, facts["versions"], facts["norms"], strict=True):
@@ -61,7 +67,7 @@ class Keeper:
             try:
                 self._series.create()
                 number = max(self._series.numbers(), default=0) + 1
-                self._series.write(number, {"centers": held}, facts, keep=2)
+                self._series.write(number, {"centers": held}, facts | {"name": self._name}, keep=2)
             finally:
                 now = time.monotonic()
                 self._rests_until = now + max(_LEAST_SECONDS, _REST * (now - start))

@@ -12,7 +12,8 @@ from jaxdist.islands.courier import Courier
 from jaxdist.islands.sites import Site
 
 if TYPE_CHECKING:
-    from jaxdist.islands.server import News, Server
+    from jaxdist.islands.protocol import News
+    from jaxdist.islands.server import Server
 
 
 class Channel(Protocol):
@@ -59,7 +60,7 @@ class Line(Protocol):
     def news(self) -> "News": ...
 
     def connect(self) -> None:
-        """Finds the server, also after it was lost."""
+        """Finds the server, also after it was lost. Raises `Absent` while it is out of reach."""
 
     def listen(self, token: str, news: "News") -> None:
         """Keeps `news` fresh, from this one on, for as long as `token` is a member."""

@@ -42,6 +42,7 @@ class Meetings:
             return len(party.seats) - 1
 
     def share(self, token: str, item: Tree) -> list[Tree]:
+        """Returns everyone's item, but for the caller's own, which need not travel back."""
         with self._changed:
             if token not in self._seats:
                 raise ConnectionError("This island has left its run.")
@@ -54,7 +55,7 @@ class Meetings:
             self._changed.wait_for(lambda: len(table) == self._size or party.gone)
             if len(table) < self._size:
                 raise left_early(party.gone[0])
-            return [table[rank] for rank in range(self._size)]
+            return [None if other == rank else table[other] for other in range(self._size)]
 
     def awaited(self, token: str) -> list[int]:
         with self._changed:
@@ -84,7 +85,9 @@ class Seat:
         self.rank = self._meetings.enter(self._token)
 
     def tell(self, note: Json) -> list[Json]:
-        return self._meetings.share(self._token, note)
+        notes = self._meetings.share(self._token, note)
+        notes[self.rank] = note
+        return notes
 
     def gather(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.stack(column) for column in zip(*self.tell(arrays), strict=True)]

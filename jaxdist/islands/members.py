@@ -24,6 +24,14 @@ class Slot:
     contribution: Tree = None
     warning: str | None = None
 
+    def catch_up(self, length: int) -> None:
+        """It is sent as much as `length` answers, and may miss rounds while that crosses."""
+        self.misses = min(self.misses, 1 - max(1, length))
+
+    @property
+    def is_downloading(self) -> bool:
+        return self.misses < 0 and self.missed_at is not None
+
 
 class Member:
     """One stay of an island in the run.
@@ -34,9 +42,14 @@ class Member:
     """
 
     def __init__(
-        self, index: int, weight: float, called: tuple[int, ...], delays: tuple[float, ...]
+        self,
+        index: int,
+        owner: str,
+        weight: float,
+        called: tuple[int, ...],
+        delays: tuple[float, ...],
     ) -> None:
-        self.index, self.weight = index, weight
+        self.index, self.owner, self.weight = index, owner, weight
         self.slots = [Slot(position) for position in called]
         self.delays = collections.deque(delays, _REMEMBERED)
         self.is_founder = False

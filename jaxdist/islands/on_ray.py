@@ -11,11 +11,12 @@ from jaxdist.cluster.supervisor import running_ray
 from jaxdist.islands.courier import Courier, attempt
 from jaxdist.islands.link import Channel, Line
 from jaxdist.islands.meeting import Meetings, Seat
+from jaxdist.islands.protocol import Absent, News
 from jaxdist.islands.served import Served
-from jaxdist.islands.server import Absent, News, Server
+from jaxdist.islands.server import Server
 
 _RETRY_SECONDS, _RETRIES = 0.2, 25
-_ENDING_SECONDS, _HEARING_SECONDS = 60, 0.5
+_ENDING_SECONDS, _HEARING_SECONDS = 600, 0.5
 
 
 class Ray(Served):
@@ -67,7 +68,8 @@ class Ray(Served):
     def close(self) -> None:
         """Ends the run, for every island, and frees its name. Its checkpoints stay."""
         if server := Named.find(self.name, Absent):
-            attempt(server.end, _ENDING_SECONDS)
+            warning = "The server may not have saved the run's end" if self.checkpoint_dir else ""
+            attempt(server.end, _ENDING_SECONDS, warning)
             time.sleep(_HEARING_SECONDS)  # or members would take it for a death, and start another
             server.kill()
             for _ in range(_RETRIES):
@@ -83,9 +85,9 @@ class Ray(Served):
 
     def server(self) -> Named:
         """Finds the run's server, or starts it."""
-        given = (
-            (self.wait_for,) if self.lockstep else (self.wait_for, self.grace, self.checkpoint_dir)
-        )
+        given = (self.wait_for, self.grace, self.checkpoint_dir, self.name)[
+            : 1 if self.lockstep else 4
+        ]
         kind = Meetings if self.lockstep else Server
         for retries_left in reversed(range(_RETRIES)):
             server = Named.make(self.name, kind, given, self.lost if self.lockstep else Absent)
@@ -144,6 +146,9 @@ class _RemoteLine:
                 self._named.made_by()
                 return
             except Absent as error:
+                if isinstance(error.__cause__, running_ray().exceptions.ActorUnavailableError):
+                    time.sleep(_RETRY_SECONDS)  # out of reach, which is not dead
+                    raise
                 if self._link.checkpoint_dir is None:
                     raise self._link.lost() from error.__cause__
         self._named = self._link.server()

@@ -116,7 +116,7 @@ class Portion:
             lambda total, row: (absorb(total, row)[0], None),
             trees.wide_zeros(sent),
             rows,
-            unroll=wire.unrolls(self._codec, count),
+            unroll=wire.unrolls(self._codec, indices),
         )
         _, own = absorb(
             None, jax.tree.map(lambda x: x[jnp.argmax(indices == context.worker)], rows)

@@ -3,7 +3,8 @@
 from jaxdist.base import arguments
 from jaxdist.islands.link import Channel, Line, Link
 from jaxdist.islands.meeting import Meetings, Seat
-from jaxdist.islands.server import News, Server
+from jaxdist.islands.protocol import News
+from jaxdist.islands.server import Server
 
 
 class Served(Link):

@@ -1,82 +1,27 @@
 """The server of an open run: who is a member, which round is called, and when it closes."""
 
 import dataclasses
+import statistics
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxdist.base import settings
-from jaxdist.base.settings import Settings
 from jaxdist.fragments import Fragments
 from jaxdist.islands import advice, terms
 from jaxdist.islands.center import Center, Update
 from jaxdist.islands.keeping import Keeper, Snapshot
 from jaxdist.islands.members import FIRST_SECONDS, MISSES, Member
+from jaxdist.islands.protocol import Absent, Answer, Entry, News, Push, Welcome
 from jaxdist.islands.sites import Site
-from jaxdist.islands.terms import Plan, Terms
 from jaxdist.rule import Context
 
 LISTEN_SECONDS = 1.0
 _SILENT_SECONDS = 5 * LISTEN_SECONDS
-
-
-class Absent(Exception):
-    """The server does not know this island, or no longer does."""
-
-
-class News(NamedTuple):
-    """`called` has the position of each fragment's latest call."""
-
-    serial: int = 0
-    called: tuple[int, ...] = ()
-    members: frozenset[str] = frozenset()
-    ended: bool = False
-
-
-class Entry(NamedTuple):
-    """An island's request to join. `digest` is of the center that it has, at `step`."""
-
-    token: str
-    plan: Plan
-    terms: Terms
-    settings: Settings
-    weight: float
-    digest: str
-    step: int = 0
-    island: int | None = None
-    returns: bool = False  # whether this very island was a member before
-
-
-class Welcome(NamedTuple):
-    island: int
-    news: News
-    centers: list[Update]
-    was_empty: bool
-
-
-class Push(NamedTuple):
-    token: str
-    fragment: int
-    sequence: int
-    position: int
-    arrays: list[np.ndarray]
-    mark: int | None = None
-
-
-class Answer(NamedTuple):
-    update: Update
-    position: int
-    commits: int
-    was_clipped: bool
-    was_dropped: bool
-    contribution: list[np.ndarray] | None
-    outer_norm: float
-    warning: str | None
 
 
 @dataclasses.dataclass
@@ -84,8 +29,8 @@ class _Round:
     """A fragment's next round. Δs that missed the last wait in it for its call."""
 
     after: int  # the position of the last
-    last_called_at: float | None = None
-    interval: float = FIRST_SECONDS  # between the last two calls
+    last_called_at: float | None = None  # or the run's start
+    interval: float = FIRST_SECONDS  # of a period, at the pace between the last two calls
     called_at: float | None = None
     pushed_at: float | None = None
     marks: dict[str, int | None] = dataclasses.field(default_factory=dict)  # by who has pushed
@@ -104,17 +49,18 @@ class Server:
         wait_for: int,
         grace: float | None,
         checkpoint_dir: str | None = None,
+        name: str = "",
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._wait_for, self._grace, self._clock = wait_for, grace, clock
-        self._keeper = Keeper(checkpoint_dir)
+        self._keeper = Keeper(checkpoint_dir, name)
         # Calls come from training threads, which must not wait for the arithmetic under `_changed`.
         self._changed, self._calls = threading.Condition(), threading.Condition()
         self._members: dict[str, Member] = {}
         self._delays: dict[int, tuple[float, ...]] = {}  # of those that missed too many rounds
         self._centers: list[Center] = []
         self._rounds: list[_Round] = []
-        self._next_index, self._started = 0, False
+        self._next_index, self._started, self._is_restored = 0, False, False
         self.news, self.books = News(), dict.fromkeys(("applied", "clipped", "dropped"), 0)
 
     def join(self, entry: Entry, centers: list[list[np.ndarray]] | None = None) -> Welcome | None:
@@ -122,19 +68,26 @@ class Server:
         with self._changed:
             if not self._centers and not self._found(entry, centers):
                 return None
-            was_empty = self._admit(entry)
+            try:
+                was_empty = self._admit(entry)
+            finally:
+                self._forget_if_unborn()
             self._changed.wait_for(lambda: self._started or entry.token not in self._members)
+            if entry.token not in self._members:
+                self._refuse_twins(entry)
             member = self._member(entry.token)
             updates = [Update(center.version, [], center.leaves()) for center in self._centers]
-            news = self.news
+            if terms.digest(x for update in updates for x in update.leaves or ()) == entry.digest:
+                updates = [update._replace(leaves=None) for update in updates]
+            for slot, center, update in zip(member.slots, self._centers, updates, strict=True):
+                slot.catch_up(center.length_of(update))
+            welcome = Welcome(member.index, self.news, updates, was_empty, self._terms)
         try:
             self._keeper.save(self._snapshot)  # so that no index is given out twice
         except BaseException:
             self.leave(entry.token)
             raise
-        if terms.digest(x for update in updates for x in update.leaves or ()) == entry.digest:
-            updates = [update._replace(leaves=None) for update in updates]
-        return Welcome(member.index, news, updates, was_empty)
+        return welcome
 
     def call(self, token: str, fragment: int, position: int) -> None:
         """Tells everyone that a round is due, ahead of the Δ, which takes longer to arrive."""
@@ -166,14 +119,11 @@ class Server:
                 self._changed.wait(self._deadline(fragment) - self._clock())
                 self._close_if_due(fragment)
             slot, center = self._member(token).slots[fragment], self._centers[fragment]
-            contribution, warning, slot.contribution, slot.warning = (
-                slot.contribution,
-                slot.warning,
-                None,
-                None,
-            )
+            contribution, warning, update = slot.contribution, slot.warning, center.since(version)
+            slot.contribution = slot.warning = None
+            slot.catch_up(center.length_of(update))
             return Answer(
-                center.since(version),
+                update,
                 self._rounds[fragment].after,
                 self._commits(),
                 slot.was_clipped,
@@ -213,8 +163,7 @@ class Server:
                 for fragment in range(len(self._rounds)):
                     self._close_if_due(fragment)
             was_last = self._started and not self._members
-            if not self._started and not self._members:
-                self._centers, self._next_index = [], 0  # a run that never began binds no one
+            self._forget_if_unborn()
         if was_last:
             self._keeper.save(self._snapshot)
 
@@ -240,7 +189,7 @@ class Server:
             if self._keeper.has_run():
                 facts = self._keeper.load(centers, entry.terms)
                 positions, self.books = facts["positions"], facts["books"]
-                self._next_index, self._started = facts["next_index"], True
+                self._next_index, self._started, self._is_restored = facts["next_index"], True, True
             else:
                 for center, own in zip(centers, leaves or (), strict=True):
                     center.found(own)
@@ -250,15 +199,30 @@ class Server:
         self._publish(called=tuple(positions))
         return True
 
+    def _forget_if_unborn(self) -> None:
+        """A run that never began binds no one."""
+        if not self._started and not self._members:
+            self._centers, self._next_index = [], 0
+
+    def _refuse_twins(self, entry: Entry) -> None:
+        if any(m.index == entry.island and m.owner != entry.owner for m in self._members.values()):
+            raise RuntimeError(
+                f"Another island has joined with the state of this one, island {entry.island}. "
+                "Give each island its own state, or none."
+            )
+
     def _admit(self, entry: Entry) -> bool:
         """Returns whether the run had been left without members."""
         terms.check_same(entry.terms, self._terms, "the run on this link")
         now, members = self._clock(), self._members
         twins = [token for token, member in members.items() if member.index == entry.island]
-        if twins and entry.returns:
-            raise RuntimeError(
-                f"Another island has joined with the state of this one, island {entry.island}. "
-                "Give each island its own state, or none."
+        if entry.returns:
+            self._refuse_twins(entry)
+        elif not self._is_restored and entry.step > max(self.news.called) + self._period():
+            raise ValueError(
+                f"This island's state is from step {entry.step}, but the run on this link is at "
+                f"{max(self.news.called)}, so what it had learned would be lost. Start the run "
+                "with the newest state first, or join without state."
             )
         silent = [
             t for t, m in members.items() if m.seen is not None and m.seen < now - _SILENT_SECONDS
@@ -269,12 +233,18 @@ class Server:
         self._remove(twins + silent)
         index = self._next_index if entry.island is None else entry.island
         self._next_index = max(self._next_index, index + 1)
-        member = Member(index, entry.weight, self.news.called, self._delays.pop(index, ()))
+        # A newcomer's link is taken to be like the others', until it has shown otherwise.
+        usual = tuple(max(member.delays) for member in staying if member.delays)
+        delays = self._delays.pop(index, usual and (statistics.median(usual),))
+        member = Member(index, entry.owner, entry.weight, self.news.called, delays)
         member.is_founder = not entry.returns and self._commits() == self._founded_at
         members[entry.token], was_empty = member, self._started and not staying
         self._started |= len(members) >= self._wait_for
         self._publish(members=frozenset(members))
         if self._started:
+            for pending in self._rounds:
+                if pending.last_called_at is None:
+                    pending.last_called_at = now
             self._changed.notify_all()
         return was_empty
 
@@ -312,7 +282,8 @@ class Server:
         }
 
     def _deadline(self, fragment: int) -> float:
-        pending, missing = self._rounds[fragment], self._missing(fragment).values()
+        pending, members = self._rounds[fragment], self._missing(fragment).values()
+        missing = [member for member in members if not member.slots[fragment].is_downloading]
         if pending.pushed_at is None or not missing:
             return np.inf if missing or pending.pushed_at is None else -np.inf
         grace = max(m.allowance() for m in missing) if self._grace is None else self._grace
@@ -327,9 +298,9 @@ class Server:
             closing, missing = self._rounds[fragment], self._missing(fragment)
             position, last = self.news.called[fragment], closing.last_called_at
             self._rounds[fragment] = following = _Round(position, last, closing.interval)
-        if closing.called_at is not None:
-            following.last_called_at = closing.called_at
-            following.interval = closing.interval if last is None else closing.called_at - last
+        if closing.called_at is not None and last is not None:
+            following.last_called_at, steps = closing.called_at, position - closing.after
+            following.interval = (closing.called_at - last) * self._period() / steps
         early = closing.called_at is None or not self._plan.rule.due(position, fragment)
         is_sound = False
         try:
@@ -372,6 +343,9 @@ class Server:
         with self._calls:
             self.news = self.news._replace(serial=self.news.serial + 1, **changes)  # type: ignore[arg-type]
             self._calls.notify_all()
+
+    def _period(self) -> int:
+        return self._plan.rule.sync_every or 1
 
     def _commits(self) -> int:
         return sum(center.version for center in self._centers)

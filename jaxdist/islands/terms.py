@@ -3,13 +3,14 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend import core
 
 from jaxdist import exchange
 from jaxdist.base import trees
@@ -21,7 +22,7 @@ from jaxdist.rule import Context, Rule
 
 Terms: TypeAlias = dict[str, str]
 
-CONSTANTS = "the set of numbers in the method"
+TRACED = _CONSTANTS, _PROGRAM = "the set of numbers in the method", "the digest of its arithmetic"
 _FIELDS = ("sync_every", "overlap", "fragments", "split_leaves")
 
 
@@ -66,6 +67,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         self._texts: dict[int, str] = {}
+        self._digests: dict[int, str] = {}
 
     def terms(self) -> Terms:
         codec = self.codec and getattr(self.codec, "codec", self.codec)
@@ -80,7 +82,8 @@ class Plan:
             "the method": self.rule.name,
             **{name: str(getattr(self.rule, name)) for name in _FIELDS},
             "the codec": re.sub(r" at 0x\w+", "", str(codec)),
-            CONSTANTS: ", ".join(f"{x:g}" for x in sorted(set(map(float, numbers)) - {0, 1})),
+            _CONSTANTS: ", ".join(f"{x:g}" for x in sorted(set(map(float, numbers)) - {0, 1})),
+            _PROGRAM: self._digests[2],
         }
 
     def same_as(self, workers: int) -> int:
@@ -101,8 +104,19 @@ class Plan:
         if workers not in self._texts:
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 traced = jax.jit(rehearse).trace(self.like, jax.ShapeDtypeStruct((), jnp.int32))
+                steps = str(list(_operations(traced.jaxpr.jaxpr)))
+                self._digests[workers] = hashlib.sha256(steps.encode()).hexdigest()[:8]
                 self._texts[workers] = traced.lower(lowering_platforms=("cpu",)).as_text()
         return self._texts[workers]
+
+
+def _operations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, list[str]]]:
+    """Unlike the program's text, these do not depend on what JAX had cached."""
+    for equation in jaxpr.eqns:
+        literals = (x.val for x in equation.invars if isinstance(x, core.Literal))
+        yield equation.primitive.name, [str(np.asarray(value)) for value in literals]
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _operations(inner)
 
 
 def check_same(own: Mapping[str, str], other: Mapping[str, str], whose: str) -> None:

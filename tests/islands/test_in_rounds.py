@@ -13,6 +13,7 @@ from support import in_threads
 
 import jaxdist
 from jaxdist import codecs, links
+from jaxdist.checkpoint.series import Series
 from jaxdist.islands.server import Server
 
 
@@ -158,6 +159,36 @@ def test_a_state_keeps_its_index_and_its_steps_unless_the_run_has_moved_on(walke
     assert (later.x, later.island.step, later.island.index) == (4, 4, 1)
     founder = walkers(mean(overlap=0), links.Threads(), 5, *saved)
     assert founder.walk(2).island.center() == 20
+
+
+def test_of_two_founders_with_one_state_one_is_refused(walkers):
+    alone = walkers(mean(), links.Threads(), 1).walk(2)
+    link, saved = links.Threads(wait_for=2), (alone.x, alone.island.state())
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        twins = [pool.submit(walkers, mean(), link, 1, *saved) for _ in range(2)]
+        refused = next(concurrent.futures.as_completed(twins, 60))
+        walkers(mean(), link, 1)
+    assert "joined with the state of this one" in str(refused.exception())
+
+
+def test_a_call_is_still_answered_after_parameters_were_refused(walkers):
+    link = links.Threads(grace=60)
+    fast, slow = walkers(mean(), link, 1), walkers(mean(), link, 10)
+    slow.walk(), fast.walk(4)
+    with pytest.raises(FloatingPointError):
+        slow.island.sync(jnp.float32("nan"))
+    assert slow.walk().island.metrics()["exchanges"] == 1
+
+
+def test_a_last_save_that_fails_is_told(walkers, tmp_path):
+    def fail(*_):
+        raise OSError("No space left")
+
+    link = links.Threads()
+    link._server = Server(1, None, str(tmp_path))
+    last = walkers(mean(), link, 1).walk(3)
+    with before(Series, "write", fail), pytest.warns(UserWarning, match="run's end: No space"):
+        assert last.island.finish(last.x) == 3
 
 
 def test_a_diverged_island_is_clipped_and_put_back_at_the_center(walkers):

@@ -127,6 +127,11 @@ def test_parameters_that_sync_refuses_change_nothing(lockstep):
             r"codec is TopK\(.* but None",
         ),
         (jaxdist.local_sgd(sync_every=2, outer=optax.sgd(0.7)), None, "is -0.7 here but -1 there"),
+        (
+            jaxdist.local_sgd(sync_every=2, outer=optax.chain(optax.clip(1.0), optax.sgd(1.0))),
+            None,
+            "the digest of its arithmetic is",
+        ),
     ],
 )
 def test_a_difference_between_islands_is_named(lockstep, method, params, message):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import network
 import numpy as np
@@ -141,6 +142,25 @@ def test_without_a_checkpoint_the_servers_death_is_an_error_that_says_so(ray, st
     program.goes_on(1)
     kill_server(ray, start.name)
     assert "It had no checkpoint_dir" in program.until("error")["error"]
+
+
+def test_a_server_that_is_out_of_reach_for_a_while_is_not_taken_for_dead(ray, start):
+    outages, real = [], ray.get
+
+    def get(*arguments):
+        if outages:
+            raise outages.pop()
+        return real(*arguments)
+
+    with (
+        mock.patch.object(ray, "get", get),
+        jaxdist.Island(METHOD, jaxdist.links.Ray(start.name), timeout=120) as island,
+    ):
+        params = island.join(0.0)
+        outages += [ray.exceptions.ActorUnavailableError("no route", None)] * 5
+        while island.step < 60:
+            params = island.sync(params + 1)
+        assert island.finish(params) > 30 and not outages
 
 
 def test_with_a_checkpoint_the_server_comes_back_whenever_it_dies(ray, start, tmp_path):

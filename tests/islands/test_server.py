@@ -15,7 +15,8 @@ import jaxdist
 from jaxdist import codecs
 from jaxdist.codecs import wire
 from jaxdist.islands import terms
-from jaxdist.islands.server import Absent, Entry, Push, Server
+from jaxdist.islands.protocol import Absent, Entry, Push
+from jaxdist.islands.server import Server
 
 SIZE, PERIOD = 6, 10
 MEAN = jaxdist.local_sgd(sync_every=PERIOD)
@@ -23,10 +24,10 @@ encode, decode = (jax.jit(fn, static_argnums=0) for fn in (wire.encode, wire.dec
 
 
 class Run:
-    def __init__(self, method=MEAN, grace=1.0, folder=None):
+    def __init__(self, method=MEAN, grace=1.0, folder=None, name="", size=SIZE):
         self.now, self._tokens = 0.0, itertools.count()
-        self.plan = terms.Plan(*terms.rule_and_codec(method), jax.ShapeDtypeStruct((SIZE,), "f4"))
-        self.server = Server(1, grace, folder, clock=lambda: self.now)
+        self.plan = terms.Plan(*terms.rule_and_codec(method), jax.ShapeDtypeStruct((size,), "f4"))
+        self.server = Server(1, grace, folder, name, clock=lambda: self.now)
 
     def join(self, weight=1.0, **options):
         return Client(self, str(next(self._tokens)), weight, **options)
@@ -46,11 +47,11 @@ class Client:
     def __init__(self, run, token, weight, **options):
         self.server, self.token, self.codec, self.sequence = run.server, token, run.plan.codec, 0
         entry = Entry(token, run.plan, run.plan.terms(), {}, weight, "", **options)
-        self.welcome = run.server.join(entry, [[np.zeros(SIZE, "f4")]])
+        self.welcome = run.server.join(entry, [[np.zeros(run.plan.like.shape, "f4")]])
         self.version, _, (self.center,) = self.welcome.centers[0]
 
     def push(self, position, delta):
-        arrays = [np.broadcast_to(np.float32(delta), SIZE)]
+        arrays = [np.broadcast_to(np.float32(delta), self.center.shape)]
         if self.codec:
             fresh = wire.init(self.codec, arrays[0])
             arrays = [np.asarray(encode(self.codec, arrays[0], fresh, jax.random.key(0))[0])[None]]
@@ -258,9 +259,49 @@ def test_a_new_server_carries_on_from_the_checkpoint(tmp_path):
         run.server.leave(client.token)
     for run in (unbroken, resumed := make(folder=tmp_path)):
         client = run.join()
-        assert client.welcome[::3] == (1, True) and client.welcome.news.called == (20,)
+        assert client.welcome[:4:3] == (1, True) and client.welcome.news.called == (20,)
         run.round(30, [client], deltas[2:3])
         run.server.leave(client.token)
     np.testing.assert_array_equal(resumed.center, unbroken.center)
     with pytest.raises(ValueError, match=r"the run in .* the method is local_sgd here"):
         Run(folder=tmp_path).join()
+    with pytest.raises(ValueError, match="holds the run '', and this is 'other'"):
+        make(folder=tmp_path, name="other").join()
+
+
+def test_a_joiner_on_a_slow_link_stays_a_member_until_it_has_caught_up():
+    run = Run(jaxdist.local_sgd(sync_every=PERIOD, codec=codecs.quantize(4)), size=2560)
+    a, joiner, positions = run.join(), run.join(), itertools.count(PERIOD, PERIOD)
+    for missed in (6, 5, 3):  # the center is 7.7 answers long, and each download is shorter
+        for number in range(missed):
+            run.round(next(positions), [a], [1], wait=int(number == 0))  # it is waited for once
+        answer, _ = run.round(next(positions), [joiner, a], [1, 1])
+        assert len(answer.update.changes) == missed + 1
+        np.testing.assert_array_equal(joiner.center, run.center)
+
+
+def test_a_delta_that_misses_the_first_round_waits_for_a_long_period():
+    run = Run()
+    a, b = run.join(), run.join()
+    run.now += 100
+    run.round(10, [a], [1], wait=1)
+    b.push(10, 5)
+    run.now += 99
+    run.server.leave(run.join().token)  # anything that looks at the clock
+    run.round(20, [a], [1])
+    assert (run.center == -1 - (5 + 1) / 2).all()
+
+
+def test_a_refused_founder_binds_no_one():
+    run = Run(jaxdist.elastic_averaging(alpha=1.0))
+    with pytest.raises(ValueError, match="unstable"):
+        run.join()
+    run.plan = Run().plan
+    assert run.join().welcome.island == 0
+
+
+def test_a_state_that_is_ahead_of_the_run_is_refused():
+    run = Run()
+    run.join()
+    with pytest.raises(ValueError, match="from step 500, but the run on this link is at 0"):
+        run.join(step=500, island=1)
