@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import network
 import numpy as np
-import optax
 from island_runs import PERIOD, START, TARGETS, before, delays, diloco, step, train
 from jax.sharding import PartitionSpec as P
 from method_cases import as_flat, as_tree
@@ -105,22 +104,38 @@ def resumable(folder, kill_at):
         return as_flat(island.finish(params)).tolist()
 
 
-def checkpointed(islands):
-    """The manual's samples, as printed. Of several processes, the parameters lie on all."""
+def manual(word):
     page = (pathlib.Path(__file__).parents[2] / "docs/islands.md").read_text()
-    loop, *others = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
-    (saving,), link = [text for text in others if "ocp" in text], links.Processes(int(islands))
-    mesh = jax.sharding.Mesh(link.devices, ("model",))
-    names = {"link": link, "method": diloco(2, codec=codecs.quantize(4))}
-    exec(loop, names)
-    if len(link.processes) > 1:
-        names["tx"] = optax.sgd(0.01)  # whose state has no counter, which would lie on one process
-        names["start"] = placed({"w": np.zeros((), "f4")}, {"w": jax.NamedSharding(mesh, P())})
-        saving = saving.replace('{"w": jnp.zeros(())}', "start")
-    ends = []
+    return next(
+        text for text in re.findall(r"^```py\w*\n(.*?)^```", page, re.M | re.S) if word in text
+    )
+
+
+def saved_to_a_file():
+    names, ends = {"link": links.Processes(), "method": diloco(2, codec=codecs.quantize(4))}, []
+    exec(manual("def step"), names)
     for _ in range(2):
-        exec(saving, names)
+        exec(manual("msgpack"), names)
         ends.append([names["saved"] and int(names["saved"]["step"]), float(names["params"]["w"])])
+    return ends
+
+
+def saved_by_orbax():
+    link, ends = links.Processes(islands=2), []
+    mesh = jax.sharding.Mesh(link.devices, ("model",))
+    where = {"w": jax.NamedSharding(mesh, P(None, "model")), "b": jax.NamedSharding(mesh, P())}
+    names = {"jax": jax, "link": link, "folder": os.path.abspath(str(link.index)), "saved": None}
+    params = placed(as_tree(START), where)
+    for _ in range(2):
+        with jaxdist.Island(diloco(2), link) as island:
+            params = island.join(params, state=names["saved"])
+            for target in TARGETS[island.step :, island.index]:
+                params = island.sync(step(params, target))
+                if island.step == 6:
+                    names |= {"island": island, "params": params, "opt_state": params["b"]}
+                    exec(manual("ocp"), names)
+            center, params = island.finish(params), names["params"]
+        ends.append([names["saved"] and int(names["saved"]["step"]), center["b"].tolist()])
     return ends
 
 

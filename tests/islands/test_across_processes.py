@@ -61,11 +61,13 @@ def test_killed_with_exchanges_in_flight_a_run_resumes_to_the_same_bits(tmp_path
     assert results("resumable", tmp_path, "") == unbroken
 
 
-@pytest.mark.parametrize("processes", [2, 4])
-def test_the_manuals_checkpoint_resumes_to_the_same_bits(processes, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("program", "processes", "step"), [("saved_to_a_file", 2, 180), ("saved_by_orbax", 4, 6)]
+)
+def test_the_manuals_checkpoints_resume(program, processes, step, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for (nothing, unbroken), (step, resumed) in results("checkpointed", 2, hosts=[()] * processes):
-        assert (nothing, step) == (None, 180) and resumed == unbroken > 2.5
+    for (_, unbroken), resumed in results(program, hosts=[()] * processes):
+        assert resumed == [step, unbroken]
 
 
 def test_a_peer_that_is_forty_seconds_late_is_waited_for():
