@@ -18,7 +18,17 @@ import numpy as np
 import optax
 
 import jaxdist
+from jaxdist import codecs
 from jaxdist.demo.text import read_text
+
+CODECS = {
+    "1": codecs.signs(1),
+    "2": codecs.signs(2),
+    "4": codecs.quantize(4),
+    "8": codecs.quantize(8),
+    "none": None,
+}
+FROZEN = {"base": True, "adapters": False}
 
 
 def count(text):
@@ -35,13 +45,14 @@ flag("--save", type=pathlib.Path, help="a folder where process 0 leaves the resu
 flag("--steps", type=count, default=640)
 flag("--batch-size", type=count, default=4, help="on each machine")
 flag("--context", type=count, default=64, help="tokens in each example")
-flag("--learning-rate", type=float, default=1e-4)
+flag("--learning-rate", type=float, help="1e-4, or with --lora 2e-3")
 flag("--eval-every", type=count, default=32)
 flag("--sync-every", type=count, default=32, help="steps in which the model crosses the link once")
 flag("--overlap", type=int, default=6, help="steps that go on while a fragment crosses")
 flag("--fragments", type=count, default=4, help="parts of the model that take turns")
-flag("--bits", choices=["2", "4", "8", "none"], default="4", help="for each number that is sent")
+flag("--bits", choices=CODECS, default="4", help="for each number that is sent")
 flag("--outer-momentum", type=float, default=0.6, help="0 is plain averaging")
+flag("--lora", type=count, metavar="RANK", help="train and send only adapters of this rank")
 flag("--offload", action="store_true", help="keep the exchange's state in host memory")
 flag("--coordinator")
 flag("--processes", type=count)
@@ -74,7 +85,8 @@ def main(options):
             split_leaves=True,  # the embedding is half the model
             outer_learning_rate=1.0,
             outer_momentum=options.outer_momentum,
-            codec=None if options.bits == "none" else jaxdist.codecs.quantize(int(options.bits)),
+            codec=CODECS[options.bits],
+            frozen=FROZEN if options.lora else None,
         )
         folder = gpt2.locate(options.model)
         config, params, tokenizer = gpt2.load(folder)
@@ -97,8 +109,16 @@ def main(options):
             cluster_detection_method="deactivate",
         )
 
-    loss = jax.jit(functools.partial(gpt2.loss, config))
-    tx = optax.adamw(optax.linear_schedule(0, options.learning_rate, 10))
+    rate = options.learning_rate or (2e-3 if options.lora else 1e-4)
+    tx = optax.adamw(optax.linear_schedule(0, rate, 10))
+    if options.lora:
+        params = {"base": params, "adapters": gpt2.adapters(params, options.lora)}
+        tx = optax.selective_transform(tx, freeze_mask=FROZEN)
+
+    def weights(params):
+        return gpt2.adapted(**params) if options.lora else params
+
+    loss = jax.jit(lambda params, batch: gpt2.loss(config, weights(params), batch))
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, opt_state, batch):
@@ -144,7 +164,7 @@ def main(options):
         f"utilisation {utilisation:.1%}"
     )
     if options.save and jax.process_index() == 0:
-        gpt2.save(options.save, params, like=folder)
+        gpt2.save(options.save, weights(params), like=folder)
 
 
 if __name__ == "__main__":

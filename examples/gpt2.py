@@ -58,6 +58,23 @@ def loss(config, params, windows):
     return optax.softmax_cross_entropy_with_integer_labels(scores, targets).mean()
 
 
+def adapters(params, rank):
+    """Two thin factors for each attention matrix, whose product starts at zero (LoRA)."""
+    rng = np.random.default_rng(0)
+
+    def factors(inputs, outputs):
+        down = rng.normal(0, inputs**-0.5, (inputs, rank)).astype("float32")
+        return {"down": down, "up": np.zeros((rank, outputs), "float32")}
+
+    return {
+        name: factors(*x.shape) for name, x in params.items() if ".attn." in name and x.ndim == 2
+    }
+
+
+def adapted(base, adapters):
+    return base | {name: base[name] + x["down"] @ x["up"] for name, x in adapters.items()}
+
+
 def locate(model):
     """The folder that holds `model`, which is a folder itself or a name on the hub."""
     folder = pathlib.Path(model)

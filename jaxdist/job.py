@@ -12,6 +12,7 @@ import optax
 from jaxdist.base import trees
 from jaxdist.base.trees import Count, Tree
 from jaxdist.data import BatchSource
+from jaxdist.freezing import Split
 from jaxdist.sparse.gradients import row_gradients, sparse_value_and_grad
 from jaxdist.sparse.program import Patterns, Program, find_tables
 from jaxdist.sparse.rows import RowSparse, at_rows
@@ -22,6 +23,8 @@ View: TypeAlias = tuple[list[jax.Array], dict[int, jax.Array]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
+    """`params` and `optimizer` are without the `frozen` leaves, which only the loss sees."""
+
     loss_fn: Callable[..., jax.Array]
     params: Tree
     optimizer: optax.GradientTransformationExtraArgs
@@ -30,13 +33,22 @@ class Job:
     key: jax.Array | None
     tables: Patterns | None
     tolerates_nonfinite: bool
+    split: Split
+    frozen: Tree
+
+    def loss(self, params: Tree, *arguments: Tree) -> jax.Array:
+        return self.loss_fn(self.split.join(params, self.frozen), *arguments)
+
+    def with_frozen(self, frozen: Tree) -> "Job":
+        """For a traced copy of them, or they would be compiled in as constants."""
+        return dataclasses.replace(self, frozen=frozen)
 
     def loss_and_grads(
         self, params: Tree, batch: Tree, worker: Count, step: Count
     ) -> tuple[jax.Array, Tree]:
-        grad = jax.value_and_grad(self.loss_fn)
+        grad = jax.value_and_grad(self.loss)
         if self.tables is not None:
-            grad = sparse_value_and_grad(self.loss_fn, tables=self.tables)
+            grad = sparse_value_and_grad(self.loss, tables=self.tables)
         return grad(params, batch, *self.keys(worker, step))
 
     def keys(self, worker: Count, step: Count) -> list[jax.Array]:
@@ -77,7 +89,7 @@ class Job:
             self.params,
         )
         keys, names = self.keys(worker, step), find_tables(like, self.tables)
-        return Program(lambda params: self.loss_fn(params, batch, *keys), like, names)
+        return Program(lambda params: self.loss(params, batch, *keys), like, names)
 
 
 def check_loss(worker: int, step: int, loss: float) -> None:

@@ -22,7 +22,7 @@ FLOORS = [
     "algorithms",
     "lockstep",
     "exchange fragments",
-    "rule clock data",
+    "rule clock data freezing",
     "codecs sparse staleness",
     "state",
     "base",

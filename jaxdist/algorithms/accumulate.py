@@ -9,6 +9,7 @@ import optax
 from jaxdist.base import arguments, collectives, trees
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.base.trees import Flag, Tree
+from jaxdist.freezing import freeze, thaw
 from jaxdist.lockstep.transformation import with_flush
 from jaxdist.lockstep.wrapper import Wrapper
 from jaxdist.sparse.rows import sparse_paths
@@ -92,5 +93,6 @@ def accumulate(
         >>> round(float(result.params), 2), result.metrics["exchanges"]
         (2.25, 2)
     """
-    tx, every = arguments.transformation("tx", tx), arguments.whole_number("every", every)
-    return Accumulate(tx, collectives.axis_names(axis_name), every).transformation()
+    tx, frozen = thaw(arguments.transformation("tx", tx))
+    every = arguments.whole_number("every", every)
+    return freeze(Accumulate(tx, collectives.axis_names(axis_name), every).transformation(), frozen)

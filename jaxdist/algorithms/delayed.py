@@ -12,6 +12,7 @@ from jaxdist.algorithms.synchronous import Synchronous
 from jaxdist.base import arguments, trees
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.base.trees import Count, Tree
+from jaxdist.freezing import Frozen
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
 from jaxdist.sparse.rows import sparse_paths
@@ -88,6 +89,7 @@ def delayed(
     *,
     delay: int | Sequence[int],
     compensation: Compensation | None = None,
+    frozen: Frozen | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """`synchronous`, with each worker contributing the gradient it computed `delay` steps ago.
@@ -101,6 +103,8 @@ def delayed(
         inner: Any optax optimizer. Its state is the same on every worker.
         delay: Steps, as one int or one for each worker. 0 is `synchronous`.
         compensation: As in `StalenessPolicy`, with a worker's delay as its staleness.
+        frozen: True for the leaves to leave out, or a function that makes such a mask of the
+            parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -117,4 +121,4 @@ def delayed(
     References:
         Agarwal and Duchi, Distributed Delayed Stochastic Optimization, 2011.
     """
-    return from_rule(Delayed(inner, delay, compensation), axis_name=axis_name)
+    return from_rule(Delayed(inner, delay, compensation), axis_name=axis_name, frozen=frozen)

@@ -6,6 +6,7 @@ from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
 from jaxdist.base import arguments, trees
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.base.trees import Count, Tree
+from jaxdist.freezing import Frozen
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
 
@@ -63,6 +64,7 @@ def elastic_averaging(
     sync_every: int = 10,
     beta: float = 0.9,
     alpha: float | None = None,
+    frozen: Frozen | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """Lets each worker explore with `inner`, tied to a shared center by an elastic force.
@@ -78,6 +80,8 @@ def elastic_averaging(
         sync_every: Steps from one exchange to the next.
         beta: How far the center moves towards the workers' mean: α = `beta` / workers.
         alpha: α itself, instead. In lockstep it must be below 2 / (workers + 1).
+        frozen: True for the leaves to leave out, or a function that makes such a mask of the
+            parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -94,4 +98,6 @@ def elastic_averaging(
     References:
         Zhang, Choromanska and LeCun, Deep learning with Elastic Averaging SGD, 2015.
     """
-    return from_rule(ElasticAveraging(inner, sync_every, beta, alpha), axis_name=axis_name)
+    return from_rule(
+        ElasticAveraging(inner, sync_every, beta, alpha), axis_name=axis_name, frozen=frozen
+    )

@@ -8,6 +8,7 @@ from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.base.trees import Count, Tree
 from jaxdist.codecs import threshold
 from jaxdist.codecs.summing import AnyCodec
+from jaxdist.freezing import Frozen
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
 
@@ -36,6 +37,7 @@ def gradient_sharing(
     *,
     codec: AnyCodec | None = DEFAULT_CODEC,
     reduce: str = "mean",
+    frozen: Frozen | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """Has each worker run its own `inner` and send the update, encoded, to all.
@@ -49,6 +51,8 @@ def gradient_sharing(
         inner: Any optax optimizer. Each worker keeps its own state.
         codec: The format of the messages, by default `codecs.threshold()`. None sends them whole.
         reduce: Whether to apply the updates' "mean", or their "sum" as Deeplearning4j does.
+        frozen: True for the leaves to leave out, or a function that makes such a mask of the
+            parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -65,4 +69,6 @@ def gradient_sharing(
     References:
         Strom, Scalable Distributed DNN Training Using Commodity GPU Cloud Computing, 2015.
     """
-    return from_rule(GradientSharing(inner, reduce), axis_name=axis_name, codec=codec)
+    return from_rule(
+        GradientSharing(inner, reduce), axis_name=axis_name, frozen=frozen, codec=codec
+    )

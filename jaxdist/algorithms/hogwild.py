@@ -10,6 +10,7 @@ from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
 from jaxdist.base import arguments, meshes
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.base.trees import Count, Leaf, Tree
+from jaxdist.freezing import Frozen
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context, LockFree
 from jaxdist.sparse.lazy import lazy
@@ -89,6 +90,7 @@ def hogwild(
     path: str = "auto",
     atomic: bool = False,
     merge_every: int | None = None,
+    frozen: Frozen | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """Has each worker run `lazy(inner)` on its own gradient, and all apply the sum of the updates.
@@ -109,6 +111,8 @@ def hogwild(
             "auto" is native on a CPU, if the kernel was built.
         atomic: Makes the native path's adds atomic, so that none is lost, at some cost in speed.
         merge_every: Steps between a replica's merges. By default it grows with the tables.
+        frozen: True for the leaves to leave out, or a function that makes such a mask of the
+            parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -127,5 +131,7 @@ def hogwild(
         Gradient Descent, 2011.
     """
     return from_rule(
-        Hogwild(inner, sparse_ratio, seed, path, atomic, merge_every), axis_name=axis_name
+        Hogwild(inner, sparse_ratio, seed, path, atomic, merge_every),
+        axis_name=axis_name,
+        frozen=frozen,
     )

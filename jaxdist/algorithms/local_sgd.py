@@ -8,6 +8,7 @@ from jaxdist.base import arguments, trees
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.base.trees import Count, Tree
 from jaxdist.codecs.summing import AnyCodec
+from jaxdist.freezing import Frozen
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
 
@@ -74,6 +75,7 @@ def local_sgd(
     split_leaves: bool = False,
     overlap: int = 0,
     codec: AnyCodec | None = None,
+    frozen: Frozen | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """Lets each worker run `inner` alone, and merges their parameters every `sync_every` steps.
@@ -97,6 +99,8 @@ def local_sgd(
         overlap: Steps, up to `sync_every`, that a worker goes on for after an exchange, before it
             moves to the new center plus what it has learned meanwhile.
         codec: Compresses the exchanges, but not the warm-up; see `jaxdist.codecs`.
+        frozen: True for the leaves to leave out, or a function that makes such a mask of the
+            parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -124,7 +128,7 @@ def local_sgd(
         split_leaves=split_leaves,
         overlap=overlap,
     )
-    return from_rule(rule, axis_name=axis_name, codec=codec)
+    return from_rule(rule, axis_name=axis_name, frozen=frozen, codec=codec)
 
 
 def diloco(
@@ -137,6 +141,7 @@ def diloco(
     split_leaves: bool = False,
     overlap: int = 0,
     codec: AnyCodec | None = None,
+    frozen: Frozen | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """`local_sgd` with Nesterov momentum as the outer optimizer.
@@ -157,6 +162,8 @@ def diloco(
         split_leaves: As in `local_sgd`.
         overlap: As in `local_sgd`.
         codec: Compresses the exchanges; see `jaxdist.codecs`.
+        frozen: True for the leaves to leave out, or a function that makes such a mask of the
+            parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -186,4 +193,4 @@ def diloco(
         split_leaves=split_leaves,
         overlap=overlap,
     )
-    return from_rule(rule, axis_name=axis_name, codec=codec)
+    return from_rule(rule, axis_name=axis_name, frozen=frozen, codec=codec)

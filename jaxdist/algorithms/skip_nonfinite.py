@@ -9,6 +9,7 @@ import optax
 from jaxdist.base import arguments, collectives, trees, varying
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.base.trees import Flag, Tree
+from jaxdist.freezing import freeze, thaw
 from jaxdist.lockstep.transformation import with_flush
 from jaxdist.lockstep.wrapper import Wrapper
 from jaxdist.state import Tag, check_unstacked, fresh_state, make_tag, same_types
@@ -74,5 +75,5 @@ def skip_nonfinite(
         >>> float(result.params), result.metrics["skipped"]
         (-2.0, 1)
     """
-    tx = arguments.transformation("tx", tx)
-    return SkipNonfinite(tx, collectives.axis_names(axis_name)).transformation()
+    tx, frozen = thaw(arguments.transformation("tx", tx))
+    return freeze(SkipNonfinite(tx, collectives.axis_names(axis_name)).transformation(), frozen)

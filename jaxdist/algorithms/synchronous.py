@@ -6,6 +6,7 @@ from jaxdist.base import arguments, trees
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.base.trees import Count, Tree
 from jaxdist.codecs.summing import AnyCodec
+from jaxdist.freezing import Frozen
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse.rows import explaining
@@ -34,6 +35,7 @@ def synchronous(
     inner: optax.GradientTransformation,
     *,
     codec: AnyCodec | None = None,
+    frozen: Frozen | None = None,
     axis_name: AxisName = DEFAULT_AXIS,
 ) -> optax.GradientTransformationExtraArgs:
     """Steps `inner` on the mean of the workers' gradients, summed in float32 at least.
@@ -43,6 +45,8 @@ def synchronous(
     Args:
         inner: Any optax optimizer. Its state is the same on every worker.
         codec: Compresses the gradients; see `jaxdist.codecs`.
+        frozen: True for the leaves to leave out, or a function that makes such a mask of the
+            parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
 
     Returns:
@@ -58,4 +62,4 @@ def synchronous(
     References:
         Goyal et al., Accurate, Large Minibatch SGD: Training ImageNet in 1 Hour, 2017.
     """
-    return from_rule(Synchronous(inner), axis_name=axis_name, codec=codec)
+    return from_rule(Synchronous(inner), axis_name=axis_name, frozen=frozen, codec=codec)

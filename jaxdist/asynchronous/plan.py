@@ -95,4 +95,5 @@ class Plan:
 
     @functools.cached_property
     def loss_and_grads(self) -> Callable[..., tuple[jax.Array, Tree]]:
-        return jax.jit(self.job.loss_and_rows if self.pulls_rows else self.job.loss_and_grads)
+        method: Callable[..., Tree] = Job.loss_and_rows if self.pulls_rows else Job.loss_and_grads
+        return jax.jit(lambda frozen, *request: method(self.job.with_frozen(frozen), *request))

@@ -83,6 +83,7 @@ class Worker:
         self.steps = steps
         self.marks: dict[str, int] = {}
         self._seen: Tree = None
+        self._frozen = devices.to_device(plan.job.frozen, device)
 
     def figures(self) -> Metrics:
         """What its codec and its `skip_nonfinite` have to report."""
@@ -106,7 +107,7 @@ class Worker:
         view = self._replica.state.params
         if plan.rule.sync_every is None:
             view = self._pull(*(request if plan.pulls_rows else ()))
-        loss, grads = plan.loss_and_grads(view, *request)
+        loss, grads = plan.loss_and_grads(self._frozen, view, *request)
         if not plan.job.tolerates_nonfinite:
             check_loss(self._id, self.steps + 1, float(loss))
         turns.report(float(loss))

@@ -61,7 +61,9 @@ class Supervisor:
     ) -> None:
         self._ray = running_ray()
         self._options = _actor_options(self._ray, resources, plan.workers)
-        job = dataclasses.replace(plan.job, params=to_host(plan.job.params))
+        job = dataclasses.replace(
+            plan.job, params=to_host(plan.job.params), frozen=to_host(plan.job.frozen)
+        )
         self._plan = self._ray.put(dataclasses.replace(plan, job=job))
         self._settings = settings.current()
         self._patience = Patience(timeout)

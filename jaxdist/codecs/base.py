@@ -56,6 +56,13 @@ class Codec:
         """Adds (`sign` 1) or subtracts (-1) a message. Sparse formats override it to scatter."""
         return total + sign * self.decode(message, total.size).astype(total.dtype)
 
+    def for_answers(self) -> "Codec":
+        """Returns the codec for a mean that is sent back: by default, this one.
+
+        It must keep the same kind of state.
+        """
+        return self
+
     def residual_limit(self, state: Tree) -> jax.Array | None:
         """Returns the magnitude to clip the residual to after `encode`, or None to keep it all."""
         return None

@@ -53,7 +53,21 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def unpack(words: jax.Array, bits: int, size: int) -> jax.Array:
-    return ((words[:, None] >> _shifts(bits)) & (2**bits - 1)).reshape(-1)[:size]
+    return ((words[:, None] >> _shifts(bits)) & np.uint32(2**bits - 1)).reshape(-1)[:size]
+
+
+def pack_densely(fields: jax.Array, bits: int) -> list[jax.Array]:
+    """Fields of a width that does not divide a word go as several that do: 14 = 2 + 4 + 8."""
+    return [pack(fields >> at & np.uint32(2**width - 1), width) for at, width in _parts(bits)]
+
+
+def unpack_densely(words: Sequence[jax.Array], bits: int, size: int) -> jax.Array:
+    pairs = zip(words, _parts(bits), strict=True)
+    return functools.reduce(operator.or_, (unpack(x, n, size) << at for x, (at, n) in pairs))
+
+
+def _parts(bits: int) -> list[tuple[int, int]]:
+    return [(bits % width, width) for width in (1, 2, 4, 8, 16, 32) if bits & width]
 
 
 def _shifts(bits: int) -> jax.Array:

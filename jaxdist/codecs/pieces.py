@@ -42,6 +42,9 @@ class InPieces(Codec):
         pieces = (total.reshape(count, -1), message)
         return jax.lax.map(lambda x: self.codec.add_to(x[0], x[1], sign), pieces).reshape(-1)
 
+    def for_answers(self) -> Codec:
+        return InPieces(self.codec.for_answers())
+
     def residual_limit(self, state: Tree) -> jax.Array | None:
         return self.codec.residual_limit(state)
 

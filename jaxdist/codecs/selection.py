@@ -135,6 +135,13 @@ def largest(values: jax.Array, k: int, key: jax.Array) -> jax.Array:
     return replace_if(misjudged, lambda: _largest_by_bisection(values, k), best)
 
 
+def largest_in_rows(rows: jax.Array, wanted: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """The places and values of each row's `wanted` largest magnitudes, with zeros up to `k`."""
+    places = jax.vmap(lambda row: _top(jnp.abs(row), k)[1])(rows)
+    chosen = jnp.take_along_axis(rows, places, 1)
+    return places, jnp.where(jnp.arange(k)[None] < wanted[:, None], chosen, 0)
+
+
 def replace_if(
     predicate: jax.Array, compute: Callable[[], jax.Array], otherwise: jax.Array
 ) -> jax.Array:

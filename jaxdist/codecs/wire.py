@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxdist.base import meshes, trees, varying
 from jaxdist.base.trees import Leaf, Tree
-from jaxdist.codecs import bits, feedback
+from jaxdist.codecs import bits, feedback, resting
 from jaxdist.codecs.base import Codec
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
 
@@ -41,12 +41,16 @@ class _Bundles:
     def __init__(self, codec: Codec, leaves: Sequence[Leaf]) -> None:
         # A codec of blocks is quick to compile, and so quick to run that a loop's copies show.
         most = _MAX_BUNDLED_BLOCKS if codec.block else _MAX_BUNDLED
-        alike = collections.defaultdict(list)
+        alike, rows = (
+            collections.defaultdict(list),
+            [resting.row_count(codec, x.shape) for x in leaves],
+        )
         for i, leaf in enumerate(leaves):
-            alike[leaf.size if leaf.size <= most else -i, leaf.dtype].append(i)
+            alike[leaf.size if leaf.size <= most else -i, leaf.dtype, rows[i]].append(i)
         self.members = list(alike.values())
         self._sample = leaves[:1]
         self._sizes = [leaves[members[0]].size for members in self.members]
+        self.rows = [rows[members[0]] for members in self.members]
 
     def split(self, per_leaf: Sequence[Tree]) -> list[list[Tree]]:
         return [[per_leaf[i] for i in members] for members in self.members]
@@ -60,12 +64,13 @@ class _Bundles:
         return [per_leaf[i] for i in range(len(per_leaf))]
 
     def message_shapes(self, codec: Codec) -> list[Tree]:
-        def message(size: int, count: int) -> Tree:
-            inputs = jnp.zeros(size, jnp.float32), codec.init(size), jax.random.key(0)
-            one, _ = codec.encode(*varying.vary_with(inputs, self._sample))  # as `encode` traces it
+        def message(size: int, rows: int, count: int) -> Tree:
+            awake = jnp.ones(rows, bool) if rows else None
+            inputs = jnp.zeros(size, jnp.float32), awake, codec.init(size), jax.random.key(0)
+            one, _ = _encoded(codec, *varying.vary_with(inputs, self._sample))  # as `encode` does
             return one if count == 1 else jax.vmap(lambda: one, axis_size=count)()
 
-        kinds = list(zip(self._sizes, map(len, self.members), strict=True))
+        kinds = list(zip(self._sizes, self.rows, map(len, self.members), strict=True))
         shapes = {kind: jax.eval_shape(functools.partial(message, *kind)) for kind in set(kinds)}
         return [shapes[kind] for kind in kinds]
 
@@ -93,15 +98,27 @@ def _map(fn: Callable[[Tree, Tree], Tree], vectors: list[Tree], extras: list[Tre
     return lax.map(lambda turn: fn(lax.switch(turn[0], fetch), turn[1]), turns)
 
 
+def _encoded(
+    codec: Tree, values: jax.Array, awake: jax.Array | None, state: Tree, key: jax.Array
+) -> tuple[Tree, Tree]:
+    if awake is None:
+        return codec.encode(values, state, key)
+    return codec.encode_rows(values, awake), state
+
+
 def encode(codec: Codec, tree: Tree, state: Feedback, key: jax.Array) -> tuple[jax.Array, Feedback]:
     """Returns uint32 words: a flag for non-finite input, then the leaves' messages."""
 
-    @jax.jit  # traced once for each size
-    def encode_leaf(vectors: tuple[jax.Array, jax.Array], extra: tuple[Tree, jax.Array]) -> Tree:
+    @jax.jit(static_argnums=0)  # traced once for each size
+    def encode_leaf(
+        rows: int, vectors: tuple[jax.Array, jax.Array], extra: tuple[Tree, jax.Array]
+    ) -> Tree:
         (values, spoiled), (old, number) = feedback.added(*vectors), extra
-        message, new = codec.encode(
-            values.astype(jnp.float32), old, jax.random.fold_in(key, number)
+        awake, own_key = (
+            resting.awake(*vectors, rows) if rows else None,
+            jax.random.fold_in(key, number),
         )
+        message, new = _encoded(codec, values.astype(jnp.float32), awake, old, own_key)
         new = trees.keep_dtypes(new, old)
         limit = None if state.clipped_norm is None else codec.residual_limit(new)
         return spoiled, message, new, *feedback.clip(codec.add_to(values, message, -1), limit)
@@ -116,8 +133,10 @@ def encode(codec: Codec, tree: Tree, state: Feedback, key: jax.Array) -> tuple[j
     ]
     extras = [(old, np.int32(i)) for i, old in enumerate(state.codec)]
     results = (
-        _map(encode_leaf, *bundle)
-        for bundle in zip(bundles.split(vectors), bundles.split(extras), strict=True)
+        _map(functools.partial(encode_leaf, rows), *bundle)
+        for rows, *bundle in zip(
+            bundles.rows, bundles.split(vectors), bundles.split(extras), strict=True
+        )
     )
     spoiled, messages, states, kept, lost = zip(*results, strict=True)
     state = feedback.keep(state, bundles.unstack(kept), lost)
@@ -138,7 +157,7 @@ def add_decoded(codec: Codec, total: Tree, words: jax.Array) -> Tree:
     They are decoded one at a time, so that there is only ever one dense tree.
     """
     leaves = [leaf.reshape(-1) for leaf in filled_leaves(total)]
-    bundles = _Bundles(codec, leaves)
+    bundles = _Bundles(codec, filled_leaves(total))
     shapes = bundles.message_shapes(codec)
 
     def add(sums: list[Tree], words: jax.Array) -> tuple[list[Tree], None]:

@@ -1,6 +1,7 @@
 """Noticing the mistakes that leave a run of islands going, but for nothing."""
 
 import warnings
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,20 @@ def warn(message: str) -> None:
 def mark(sent: Tree, site: Site) -> int:
     with site.scope():
         return int(_mark(sent))
+
+
+def mark_frozen(frozen: Tree) -> int | None:
+    leaves = [x for x in jax.tree.leaves(frozen) if hasattr(x, "dtype") and not trees.is_key(x)]
+    with meshes.no_context():  # one at a time, since they may lie anywhere
+        return hash(tuple(int(_mark(leaf)) for leaf in leaves)) if leaves else None
+
+
+def compare_frozen(marks: Iterable[str | None]) -> None:
+    if len(set(marks)) > 1:
+        warn(
+            "The islands' frozen leaves differ, and those are never sent. If they are a pretrained "
+            "base, load the same one on every island. Leave other state out of params."
+        )
 
 
 @jax.jit

@@ -40,6 +40,7 @@ class InLockstep(Run):
         self._ask(channel.enter)
         notes = self._ask(channel.tell, own)
         whole = self._agree(own, notes)
+        advice.compare_frozen(note["terms"].get(terms.FROZEN) for note in notes)
         self.portions = [
             Portion(self.plan, part, model.home, whole=whole, keeps_shared=True)
             for part in model.parts

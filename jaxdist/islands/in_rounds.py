@@ -5,6 +5,7 @@ import time
 import uuid
 
 import jax
+import numpy as np
 
 from jaxdist.base import settings, trees
 from jaxdist.base.trees import Tree
@@ -42,6 +43,7 @@ class InRounds(Run):
         self._rehearse(leaves)
         self.start_call()
         welcome = self._enter(stored and stored.island, returns=False)
+        advice.compare_frozen(each.get(terms.FROZEN) for each in (welcome.terms, self.plan.terms()))
         if welcome.was_empty:
             advice.warn(
                 f"This island has entered a run that has no members, at its step {self.step}, and "
@@ -56,7 +58,9 @@ class InRounds(Run):
             sent = self.model.take(leaves, j)
             arrays, _, _ = portion.offer(held, sent, context)
             if self.plan.codec is not None:
-                portion.follow(held.center, arrays)
+                shapes = portion.answers.shapes
+                nothing = [np.zeros(x.shape, x.dtype) for x in shapes]
+                portion.follow(held.center, self.model.home.put(nothing, shapes))
             move = portion.adopt(held.center, sent, arrays, context)
             jax.block_until_ready(self.model.move(leaves, j, move))
         self.model.whole([held.center for held in self.held])

@@ -11,6 +11,7 @@ import optax
 
 from jaxdist.base import arguments, trees
 from jaxdist.base.trees import Leaf, Tree
+from jaxdist.freezing import Split, thaw
 from jaxdist.inspection import codec_figures
 from jaxdist.islands import advice, terms
 from jaxdist.islands.in_lockstep import InLockstep
@@ -32,7 +33,8 @@ class Island:
     sharding stay as they are. Use it as a context manager: leaving the block leaves the run.
 
     Args:
-        method: A periodic method without `inner`, with its codec, fragments and overlap.
+        method: A periodic method without `inner`, with its codec, fragments, overlap and
+            `frozen` leaves.
         link: One of `jaxdist.links`.
         weight: This island's share of the mean, in proportion to its batch size. Not its speed: a
             slow island's Δ is shorter already.
@@ -65,6 +67,7 @@ class Island:
         offload: bool = False,
         timeout: float = 600.0,
     ) -> None:
+        method, self._mask = thaw(method)
         self._rule, self._codec = terms.rule_and_codec(method)
         if not isinstance(link, Link):
             raise TypeError(
@@ -96,15 +99,17 @@ class Island:
         """
         if self._run is not None:
             raise RuntimeError("This Island has joined a run already. Make a new one for another.")
+        self._split = Split(self._mask, params)
+        given, params = params, self._split.trainable(params)
         model = Model(self._rule, params, self._offload)
-        self._link.check(params, model.near)
-        plan, leaves = Plan(self._rule, self._codec, model.like), model.enter(params)
+        self._link.check(given, model.near)
+        base = advice.mark_frozen(self._split.frozen(given))
+        plan, leaves = Plan(self._rule, self._codec, model.like, base), model.enter(params)
         model.check_finite(leaves)
         self._layout = Layout(plan, model, self._link.lockstep)
         stored = None if state is None else self._layout.read(state)
-        given = plan, model, self._weight, self._timeout
-        link = self._link
-        run = InLockstep(*given, link.channel()) if link.lockstep else InRounds(*given, link.line())
+        parts, link = (plan, model, self._weight, self._timeout), self._link
+        run = InLockstep(*parts, link.channel()) if link.lockstep else InRounds(*parts, link.line())
         try:
             if not run.join(leaves, stored):
                 params = model.whole([held.center for held in run.held])
@@ -114,7 +119,8 @@ class Island:
         self._undoing = advice.Undoing(model.enter(params), len(model.parts))
         self._waiting, self._started = advice.Waiting(), time.perf_counter()
         self._run = self._active = run
-        return params
+        self._latest = self._split.frozen(given)  # a step may donate them, so `sync` follows them
+        return self._split.join(params, given)
 
     def sync(self, params: Tree) -> Tree:
         """Call it after every step, and train on from what it returns.
@@ -130,7 +136,13 @@ class Island:
         if run.step + 1 < run.quiet_until and not run.has_news():
             run.step += 1
             run.taken += 1
-            return params
+        elif (new := self._synced(run, own := self._split.trainable(params))) is not own:
+            params = self._split.join(new, params)
+        if self._mask is not None:
+            self._latest = params
+        return params
+
+    def _synced(self, run: Run, params: Tree) -> Tree:
         run.start_call()
         run.quiet_until = (
             0  # until it has advanced: if `params` is refused, the news is still to do
@@ -163,7 +175,8 @@ class Island:
         In lockstep every island must call it after the same step.
         """
         run = self._active or self._refuse("finish")
-        leaves = run.model.enter(params)
+        own = self._split.trainable(params)
+        leaves = run.model.enter(own)
         run.model.check_finite(leaves)
         run.start_call()
         self._ended, waited = time.perf_counter(), run.waited
@@ -171,7 +184,8 @@ class Island:
             run.close(leaves)
         run.waited = waited  # the figures are about the training
         self._leave()
-        return run.model.whole([held.center for held in run.held], like=params)
+        self._latest = self._split.frozen(params)
+        return self._split.join(run.model.whole([held.center for held in run.held], own), params)
 
     @property
     def index(self) -> int:
@@ -184,9 +198,19 @@ class Island:
         return self._joined("step").step
 
     def center(self) -> Tree:
-        """Returns the latest center, to evaluate. In lockstep it waits for what is in flight."""
+        """Returns the latest center, to evaluate. In lockstep it waits for what is in flight.
+
+        Its frozen leaves are copies of those that `sync` last returned.
+        """
         run = self._settled("center")
-        return run.model.whole([held.center for held in run.held])
+        frozen = self._split.frozen(self._latest)
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(frozen)):
+            raise RuntimeError(
+                "Your step has donated the frozen leaves that this island last saw. Call center() "
+                "after sync, and before the next step."
+            )
+        center = run.model.whole([held.center for held in run.held])
+        return self._split.join(center, jax.device_put(frozen, may_alias=False))
 
     def metrics(self) -> dict[str, int | float]:
         """Returns this island's figures, without communicating.
@@ -232,7 +256,7 @@ class Island:
 
         `params` may be `ShapeDtypeStruct`s too.
         """
-        model = Model(self._rule, params, self._offload)
+        model = Model(self._rule, Split(self._mask, params).trainable(params), self._offload)
         plan = Plan(self._rule, self._codec, model.like)
         return Layout(plan, model, self._link.lockstep).abstract()
 

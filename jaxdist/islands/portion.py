@@ -63,7 +63,7 @@ class Portion:
         )
         placed = jax.tree.map(lambda x, at: x.update(sharding=at.sharding), sent, part)
         self.messages = Messages(plan.codec, placed, site, whole)
-        self.answers = Messages(plan.codec, like.center, site, whole)
+        self.answers = Messages(plan.codec and plan.codec.for_answers(), like.center, site, whole)
         self.start = site.jit(lambda part: _start(plan, keeps_shared, part), like)
         self.offer = site.jit(self._offer, (self.messages.shapes, like.feedback, None))
         self.close = site.jit(self._close, (like.center, like.shared, like.center, None))

@@ -23,6 +23,7 @@ from jaxdist.rule import Context, Rule
 Terms: TypeAlias = dict[str, str]
 
 TRACED = _CONSTANTS, _PROGRAM = "the set of numbers in the method", "the digest of its arithmetic"
+FROZEN = "the mark of the frozen leaves"  # a difference is only worth a warning
 _FIELDS = ("sync_every", "overlap", "fragments", "split_leaves")
 
 
@@ -59,11 +60,12 @@ def rule_and_codec(method: optax.GradientTransformation) -> tuple[Rule, Codec | 
 
 @dataclasses.dataclass
 class Plan:
-    """A method, and the shapes of the model that it runs on."""
+    """A method, the shapes of the model that it runs on, and a mark of its frozen leaves."""
 
     rule: Rule
     codec: Codec | None
     like: Tree
+    frozen: int | None = None
 
     def __post_init__(self) -> None:
         self._texts: dict[int, str] = {}
@@ -84,6 +86,7 @@ class Plan:
             "the codec": re.sub(r" at 0x\w+", "", str(codec)),
             _CONSTANTS: ", ".join(f"{x:g}" for x in sorted(set(map(float, numbers)) - {0, 1})),
             _PROGRAM: self._digests[2],
+            **({} if self.frozen is None else {FROZEN: str(self.frozen)}),
         }
 
     def same_as(self, workers: int) -> int:
@@ -121,7 +124,7 @@ def _operations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, list[str]]]:
 
 def check_same(own: Mapping[str, str], other: Mapping[str, str], whose: str) -> None:
     for name in (*(name for name in other if name not in own), *own):
-        if own.get(name) != other.get(name):
+        if own.get(name) != other.get(name) and name != FROZEN:
             raise ValueError(
                 f"This island cannot train with {whose}: {name} is {own.get(name, 'missing')} "
                 f"here but {other.get(name, 'missing')} there. Give every island the same model, "

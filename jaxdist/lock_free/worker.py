@@ -55,7 +55,7 @@ class LockFreeWorker:
     ) -> None:
         self.stepper = Stepper(memory.buffers, plan.rule, options, worker)
         self._plan, self._memory, self._id, self.stepper.steps = plan, memory, worker, steps
-        self._loss = lambda params, batch, step: plan.job.loss_fn(
+        self._loss = lambda params, batch, step: plan.job.loss(
             params, batch, *plan.job.keys(worker, step)
         )
         self._wanted = 1

@@ -10,6 +10,7 @@ from jaxdist.base.trees import Flag, Tree
 from jaxdist.codecs import summing
 from jaxdist.codecs.summing import AnyCodec
 from jaxdist.fragments import Fragments
+from jaxdist.freezing import Frozen, freeze
 from jaxdist.lockstep import steps
 from jaxdist.lockstep.meeting import Method
 from jaxdist.rule import Context, Rule
@@ -27,7 +28,11 @@ from jaxdist.state import (
 
 
 def from_rule(
-    rule: Rule, *, axis_name: AxisName = DEFAULT_AXIS, codec: AnyCodec | None = None
+    rule: Rule,
+    *,
+    axis_name: AxisName = DEFAULT_AXIS,
+    codec: AnyCodec | None = None,
+    frozen: Frozen | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optax transformation of a `Rule`.
 
@@ -38,6 +43,8 @@ def from_rule(
         rule: The algorithm.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.
         codec: The format of the rule's messages. A rule that overrides `meet` cannot have one.
+        frozen: True for the leaves to leave out, or a function that makes such a mask of the
+            parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
 
     Returns:
         A transformation that carries `rule`, so that `fit` can run it under any protocol.
@@ -73,7 +80,8 @@ def from_rule(
             "feedback would corrupt them. Leave codec out."
         )
     driver = Lockstep(rule, collectives.axis_names(axis_name), codec)
-    return optax.GradientTransformationExtraArgs(also_abstract(driver.init), driver.update)
+    tx = optax.GradientTransformationExtraArgs(also_abstract(driver.init), driver.update)
+    return freeze(tx, frozen)
 
 
 def driver_of(tx: optax.GradientTransformation) -> object:

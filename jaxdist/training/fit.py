@@ -12,6 +12,7 @@ from jaxdist.asynchronous.plan import Plan
 from jaxdist.base import arguments, meshes, trees
 from jaxdist.base.trees import Tree
 from jaxdist.data import BatchSource, batch_source
+from jaxdist.freezing import Split, thaw
 from jaxdist.job import Job
 from jaxdist.sparse.program import Patterns, find_tables
 from jaxdist.staleness import StalenessPolicy
@@ -109,8 +110,11 @@ def fit(
         arguments.whole_number("checkpoint_every", checkpoint_every)
         if checkpoint_dir is None:
             raise ValueError("checkpoint_every needs a folder to write to. Pass checkpoint_dir.")
+    optimizer, mask = thaw(arguments.transformation("optimizer", optimizer))
+    given, split = params, Split(mask, params)
+    params, frozen = split.trainable(given), split.frozen(given)
     trees.check_parameters(params)
-    optimizer = optimizers.distributed(arguments.transformation("optimizer", optimizer), params)
+    optimizer = optimizers.distributed(optimizer, params)
     if tables is not None:
         find_tables(params, tables)
         optimizer = optimizers.by_rows(optimizer, params)
@@ -125,9 +129,13 @@ def fit(
     tolerant = optimizers.skips_nonfinite(optimizer, params)
     context = jax.sharding.get_mesh()
     if not context.empty:  # a step cannot close over arrays of that mesh, and threads have none
-        key, params = meshes.off_mesh(key), params if lockstep else meshes.off_mesh(params)
-    job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant)
+        key = meshes.off_mesh(key)
+        params, frozen = (params, frozen) if lockstep else meshes.off_mesh((params, frozen))
+    job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant, split, frozen)
     plan = None if lockstep else Plan.of(job, workers.size, policy or StalenessPolicy())
+
+    if split and callback is not None:
+        callback = _with_frozen(callback, lambda model: split.join(model, given))
 
     with meshes.no_context(), Reporter(steps, progress, callback, context) as reporter:
         checkpoints = None
@@ -147,7 +155,16 @@ def fit(
                     *resuming.with_server(run.plan, workers.devices, run), run
                 )
         check_model(result.params)
-    return dataclasses.replace(result, params=meshes.rehomed(result.params, context))
+    model = split.join(meshes.rehomed(result.params, context), given)
+    return dataclasses.replace(result, params=model)
+
+
+def _with_frozen(
+    callback: Callable[[StepRecord], object], whole: Callable[[Tree], Tree]
+) -> Callable[[StepRecord], object]:
+    return lambda record: callback(
+        dataclasses.replace(record, eval_params=lambda: whole(record.eval_params()))
+    )
 
 
 def _check_engine(

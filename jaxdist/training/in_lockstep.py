@@ -33,6 +33,7 @@ def train(
     stored, start, batches = _starting_point(job, workers, checkpoints)
     state = (*_first_state(job, workers, stored), workers.replicate(start))
     is_last = {flag: workers.place(np.full(len(workers.local), flag)) for flag in (False, True)}
+    frozen = workers.replicate(job.frozen) if job.split else None
     own_losses = array.array("d")
 
     def read(step: int, stacked_losses: jax.Array) -> None:
@@ -70,8 +71,8 @@ def train(
             while unread:
                 read(*unread.pop(0))
             save(step - 1, state)
-            unflushed, _ = step_fn(jax.tree.map(jnp.copy, state), batch, is_last[False])
-        state, losses = step_fn(state, batch, is_last[last])
+            unflushed, _ = step_fn(jax.tree.map(jnp.copy, state), batch, is_last[False], frozen)
+        state, losses = step_fn(state, batch, is_last[last], frozen)
         due = checkpoints and (last or (checkpoints.every and step % checkpoints.every == 0))
         unread.append((step, losses))
         while len(unread) > (0 if last or due else lag):
@@ -119,9 +120,9 @@ def _first_state(job: Job, workers: Workers, stored: Stored | None) -> Tree:
 
 
 def _step(
-    job: Job, workers: Workers, state: Tree, batch: Tree, is_last: jax.Array
+    job: Job, workers: Workers, state: Tree, batch: Tree, is_last: jax.Array, frozen: Tree
 ) -> tuple[Tree, jax.Array]:
-    params, opt_state, taken = state
+    (params, opt_state, taken), job = state, job.with_frozen(frozen)
     _check_connected(opt_state, workers)
     loss, grads = job.loss_and_grads(params, batch, Group((DEFAULT_AXIS,)).index(), taken)
     updates, opt_state = job.optimizer.update(grads, opt_state, params, flush=is_last)

@@ -14,6 +14,8 @@ CODECS = {
     "threshold": codecs.threshold(clip=None),
     "top_k": codecs.top_k(0.01),
     "quantize": codecs.quantize(4),
+    "signs": codecs.signs(2),
+    "tile_top_k": codecs.tile_top_k(1 / 32),
     "cast": codecs.cast("bfloat16"),
     "power_sgd": codecs.power_sgd(2),
 }

@@ -26,7 +26,9 @@ CODECS = {
     "none": None,
     "cast": codecs.cast("bfloat16"),
     "quantize": codecs.quantize(4),
+    "signs": codecs.signs(2),
     "top_k": codecs.top_k(0.02),
+    "tile_top_k": codecs.tile_top_k(1 / 8, tile=512),
     "threshold": codecs.threshold(density=0.05, clip=None),
     "power_sgd": codecs.power_sgd(8),
 }

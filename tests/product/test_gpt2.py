@@ -150,6 +150,20 @@ def test_one_process_learns_quietly_and_saves_what_it_learned(text, model, tmp_p
     assert reloaded == pytest.approx(last, rel=0.1)
 
 
+@pytest.mark.slow
+def test_lora_sends_only_its_adapters_and_saves_them_merged(text, model, tmp_path, capsys):
+    flags = ["--lora", 2, "--fragments", 1, "--bits", "none", "--sync-every", 9, "--steps", 45]
+    run(text, model, *flags, "--save", tmp_path / "tuned")
+    printed, (_, before, _), (_, after, _) = (
+        capsys.readouterr().out,
+        *map(gpt2.load, (model, tmp_path / "tuned")),
+    )
+    assert losses(printed)[-1] < losses(printed)[0]
+    changes = [after[name] - before[name] for name in before if (after[name] != before[name]).any()]
+    assert [np.linalg.matrix_rank(change, 1e-4) for change in changes] == [2, 2]
+    assert f"sent {5 * 4 * sum(2 * sum(change.shape) for change in changes):,} bytes" in printed
+
+
 @pytest.mark.parametrize(
     "content, flags, message",
     [
