@@ -21,6 +21,9 @@ CODECS = {
     "none": None,
     "cast": codecs.cast("bfloat16"),
     "quantize(4)": codecs.quantize(4),
+    "signs(1)": codecs.signs(1),
+    "signs(2)": codecs.signs(2),
+    "tile_top_k(1/32)": codecs.tile_top_k(1 / 32),
     "top_k(.005)": codecs.top_k(0.005),
     "threshold()": codecs.threshold(),
 }
@@ -53,7 +56,7 @@ def main():
     jax.config.update("jax_num_cpu_devices", 4)
     model, rows = sum(4 * x.size for x in PARAMS), []
     # Only the dense codecs exchange in another way past two workers.
-    for count, names in {2: list(CODECS), 4: list(CODECS)[:3]}.items():
+    for count, names in {2: list(CODECS), 4: list(CODECS)[:5]}.items():
         rounds = [{name: measure(CODECS[name], count) for name in names} for _ in range(ROUNDS)]
         medians = {name: sorted(r[name] for r in rounds)[ROUNDS // 2] for name in names}
         for name, (seconds, scratch) in medians.items():

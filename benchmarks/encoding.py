@@ -29,7 +29,7 @@ def whole_step(codec, values):
         updates, opt_state = tx.update(grads, state[1])
         return optax.apply_updates(state[0], updates), opt_state
 
-    return repeated(step, (jnp.zeros(SIZE), tx.init(values)), 1, values)
+    return repeated(step, (jnp.zeros_like(values), tx.init(values)), 1, values)
 
 
 def main():
@@ -41,6 +41,8 @@ def main():
     threshold, top_k = codecs.threshold(density=0.9 / 128), codecs.top_k(1 / 128)
     whole = {"threshold": threshold, "top_k": top_k}
     whole |= {"quantize(4)": codecs.quantize(4), "cast": codecs.cast("bfloat16")}
+    whole |= {f"signs({bits})": codecs.signs(bits) for bits in (1, 2)}
+    whole |= {"tile_top_k(1/32)": codecs.tile_top_k(1 / 32)}
     seconds = interleaved(
         {
             "memcpy": lambda: np.copyto(spare, host),
@@ -50,6 +52,11 @@ def main():
             "threshold selection": selecting(threshold, values),
             "top_k selection": selecting(top_k, values),
             **{f"whole step, {name}": whole_step(codec, values) for name, codec in whole.items()},
+            # A matrix has its rows looked over too.
+            **{
+                f"whole step, {name}, matrix": whole_step(whole[name], values.reshape(-1, 1000))
+                for name in ("signs(1)", "signs(2)")
+            },
         }
     )
     best_top_k = min("lax.top_k", "torch.topk", key=seconds.get)

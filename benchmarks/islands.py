@@ -1,5 +1,6 @@
 """What `sync` costs, how an open link's server grows, and what unequal or dying islands learn."""
 
+import collections
 import concurrent.futures
 import sys
 import threading
@@ -80,7 +81,7 @@ def reachable_bytes(root):
         total += sys.getsizeof(item)
         if isinstance(item, dict):
             waiting += [*item, *item.values()]
-        elif hasattr(item, "__len__") and not isinstance(item, str | bytes):
+        elif isinstance(item, list | tuple | frozenset | collections.deque):
             waiting += item
         elif type(item).__module__.startswith("jaxdist"):
             waiting.append(vars(item))

@@ -14,18 +14,18 @@ from race import launch, task
 
 ROUNDS = 5
 KINDS = {
-    "jaxdist Island, 2 bits": {"library": "jax", "method": "island", "bits": 2},
+    "jaxdist Island": {"library": "jax", "method": "island"},
     "torchft DiLoCo": {"library": "torch", "method": "diloco"},
 }
-FIELDS = ("period", "fragments", "overlap", "outer", "momentum")
+FIELDS = ("period", "fragments", "overlap", "outer", "momentum", "bits")
 # As many tries for each. torchft quantizes only on a GPU, so it needs longer periods here.
 GRIDS = {
-    ("jaxdist Island, 2 bits", "100mbit"): [
-        *[(10, 1, 2, 1, 0), (10, 2, 2, 1, 0), (12, 4, 1, 1, 0)],
-        *[(20, 2, 2, 1, 0), (20, 4, 1, 1, 0), (20, 4, 1, 0.8, 0.3)],
+    ("jaxdist Island", "100mbit"): [
+        *[(10, 1, 2, 1, 0, 2), (10, 2, 1, 1, 0, 2), (10, 1, 1, 1, 0, 1)],
+        *[(20, 2, 2, 1, 0, 2), (20, 4, 1, 1, 0, 2), (20, 4, 1, 0.8, 0.3, 2)],
     ],
-    ("jaxdist Island, 2 bits", "10mbit"): [
-        *[(20, 4, 4, 1, 0), (24, 8, 2, 1, 0), (40, 4, 5, 1, 0), (40, 8, 3, 1, 0)],
+    ("jaxdist Island", "10mbit"): [
+        *[(20, 4, 3, 1, 0, 1), (24, 8, 2, 1, 0, 1), (40, 4, 3, 1, 0, 1), (40, 8, 3, 1, 0, 2)],
     ],
     ("torchft DiLoCo", "100mbit"): [
         *[(20, 4, 2, 1, 0), (20, 4, 4, 1, 0), (40, 1, 10, 1, 0)],
@@ -42,7 +42,7 @@ def seconds(points):
 
 
 def run(name, link, values):
-    settings = {**KINDS[name], **common, **dict(zip(FIELDS, values, strict=True))}
+    settings = {**KINDS[name], **common, **dict(zip(FIELDS, values, strict=False))}
     return launch.run(text, settings, link)
 
 

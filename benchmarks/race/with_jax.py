@@ -116,7 +116,7 @@ def train_as_island(text, settings):
         fragments=settings["fragments"],
         outer_learning_rate=settings["outer"],
         outer_momentum=settings["momentum"],
-        codec=codecs.quantize(settings["bits"]),
+        codec=codecs.signs(settings["bits"]),
     )
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))

@@ -21,6 +21,7 @@ class Codec:
         block: Set it if the codec keeps no state, encodes each run of `block` entries on its own,
             and represents a mean as well as it does one worker's values. Workers then sum shards
             instead of gathering whole messages, and traffic stops growing with their number.
+        decay: The share of the residual that is kept after each message. The rest is clipped.
 
     Examples:
         >>> import jax.numpy as jnp, jaxdist, optax
@@ -36,6 +37,7 @@ class Codec:
     """
 
     block: int | None = None
+    decay: float = 1.0
 
     def init(self, size: int) -> Tree:
         """Returns one worker's state for a leaf of `size` entries."""

@@ -27,6 +27,20 @@ def rows(values: jax.Array, length: int) -> jax.Array:
     return (jnp.pad(values, (0, missing)) if missing else values).reshape(-1, length)
 
 
+def block_maxima(values: jax.Array, block: int) -> jax.Array:
+    """Each block's largest magnitude, as its bit pattern: those are ordered alike."""
+    # On CPU, XLA fuses a reduction with its input only for integers, and at most 32 of them.
+    patterns = lax.bitcast_convert_type(jnp.abs(values).astype(jnp.float32), jnp.uint32)
+    run = math.gcd(block, 32)
+    return rows(rows(patterns, run).max(1), block // run).max(1)
+
+
+def sums(terms: Sequence[jax.Array], axis: int) -> Sequence[jax.Array]:
+    """On CPU, XLA makes one kernel of a reduction of several arrays, and up to six of `sum`."""
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    return lax.reduce([*terms], zeros, lambda *pair: jax.tree.map(lax.add, *pair), [axis])
+
+
 def cut(tree: Tree, starts: Sequence[int], lengths: Sequence[int]) -> list[Tree]:
     """Slices every array of `tree` along its first axis, at offsets that are hidden from XLA.
 

@@ -80,11 +80,11 @@ def spoil(tree: Tree, spoiled: jax.Array) -> Tree:
     return jax.tree.map(lambda x: jnp.where(spoiled, jnp.nan, x), tree)
 
 
-def clip(unsent: jax.Array, limit: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """Returns what is within `limit`, and the norm of the rest."""
-    if limit is None:
+def clip(unsent: jax.Array, limit: jax.Array | None, decay: float) -> tuple[jax.Array, jax.Array]:
+    """Returns `decay` of what is within `limit`, and the norm of the rest."""
+    if limit is None and decay == 1:
         return unsent, jnp.zeros((), jnp.float32)
-    kept = jnp.clip(unsent, -limit, limit)
+    kept = decay * (unsent if limit is None else jnp.clip(unsent, -limit, limit))
     return kept, _norm(unsent - kept, jnp.abs(unsent).max()).astype(jnp.float32)
 
 

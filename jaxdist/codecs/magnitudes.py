@@ -1,43 +1,64 @@
 """Messages of signs, with one or two magnitudes for each block."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jaxdist.base import arguments
+from jaxdist.base import arguments, trees
 from jaxdist.base.trees import Tree
 from jaxdist.codecs import bits
 from jaxdist.codecs.base import Codec
 from jaxdist.codecs.resting import ByRows
 
 BLOCK = 256
+_UNIT = 2.0**-25  # of a block's largest magnitude: 32 of those add up within an int32
+_TINY = 2.0**-126
 
 
-def to_codes(blocks: jax.Array, counted: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+def to_codes(
+    values: jax.Array, counted: jax.Array, block: int, width: int
+) -> tuple[jax.Array, list[jax.Array]]:
     """A code for each entry, and `width` magnitudes for each block, from its `counted` entries.
 
     A code's low bit is the sign, and its high bit picks the larger magnitude.
     """
-    sizes, codes = jnp.abs(blocks), (blocks < 0).astype(jnp.uint32)
-    mean = _mean(sizes, counted)
+    codes, sizes = (values < 0).astype(jnp.uint32), jnp.abs(values)
+    # On CPU, XLA vectorises only reductions of integers, so sizes are counted in a block's unit.
+    unit = jnp.maximum(bits.block_maxima(sizes, block).view(jnp.float32) * _UNIT, _TINY)
+    units = jnp.round(sizes * _spread(1 / unit, block, values.size)).astype(jnp.int32)
+    everything = _tally(units, counted, block)
+    mean = _mean(*everything)
     if width == 1:
-        return codes, mean
-    is_large = sizes > mean
-    both = [_mean(sizes, counted & ~is_large), _mean(sizes, counted & is_large)]
-    return codes + 2 * is_large.astype(jnp.uint32), jnp.concatenate(both, 1)
+        return codes, [mean * unit]
+    is_large = units > _spread(mean.astype(jnp.int32), block, values.size)
+    large = _tally(units, is_large & counted, block)
+    magnitudes = [_mean(*trees.subtract(everything, large)) * unit, _mean(*large) * unit]
+    return codes + 2 * is_large.astype(jnp.uint32), magnitudes
 
 
-def from_codes(codes: jax.Array, magnitudes: jax.Array) -> jax.Array:
-    sizes = jnp.where(codes > 1, magnitudes[:, -1:], magnitudes[:, :1])
+def from_codes(codes: jax.Array, magnitudes: list[jax.Array], block: int) -> jax.Array:
+    small, large = (_spread(magnitudes[i], block, codes.size) for i in (0, -1))
+    sizes = jnp.where(codes > 1, large, small)
     return jnp.where(codes & 1, -sizes, sizes)
 
 
-def _mean(sizes: jax.Array, counted: jax.Array) -> jax.Array:
-    unit = 2.0 ** -(sizes.shape[1] - 1).bit_length()  # so that the sum cannot overflow
-    total = jnp.where(counted, sizes * unit, 0).sum(1, keepdims=True)
-    count = counted.sum(1, keepdims=True, dtype=jnp.int32)
-    return total / (jnp.maximum(count, 1).astype(jnp.float32) * unit)
+def _tally(units: jax.Array, chosen: jax.Array, block: int) -> list[jax.Array]:
+    """The sum and the number of the `chosen`, in each of each block's runs of up to 32."""
+    run = math.gcd(block, 32)
+    terms = [bits.rows(x, run) for x in (jnp.where(chosen, units, 0), chosen.astype(jnp.int32))]
+    return [bits.rows(x, block // run) for x in bits.sums(terms, 1)]
+
+
+def _mean(sums: jax.Array, counts: jax.Array) -> jax.Array:
+    return sums.astype(jnp.float32).sum(1) / jnp.maximum(counts.sum(1), 1).astype(jnp.float32)
+
+
+def _spread(each: jax.Array, length: int, size: int) -> jax.Array:
+    return jnp.repeat(each, length)[:size]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +67,12 @@ class Signs(ByRows):
     block = BLOCK
 
     def encode_rows(self, values: jax.Array, awake: jax.Array | None) -> Tree:
-        counted = bits.rows(_for_each_entry(awake, values.size), BLOCK)
-        codes, magnitudes = to_codes(bits.rows(values, BLOCK), counted, self.width)
-        return bits.pack(codes.ravel()[: values.size], self.width), magnitudes, awake
+        codes, magnitudes = to_codes(values, _for_each_entry(awake, values.size), BLOCK, self.width)
+        return bits.pack(codes, self.width), magnitudes, awake
 
     def decode(self, message: Tree, size: int) -> jax.Array:
         words, magnitudes, awake = message
-        codes = bits.rows(bits.unpack(words, self.width, size), BLOCK)
-        values = from_codes(codes, magnitudes).ravel()[:size]
+        values = from_codes(bits.unpack(words, self.width, size), magnitudes, BLOCK)
         return jnp.where(_for_each_entry(awake, size), values, 0)
 
     def for_answers(self) -> Codec:
@@ -61,7 +80,12 @@ class Signs(ByRows):
 
 
 def _for_each_entry(awake: jax.Array | None, size: int) -> jax.Array:
-    return jnp.ones(size, bool) if awake is None else jnp.repeat(awake, size // len(awake))
+    """By way of a bit for each entry, since a loop that looks up each entry's row is slow."""
+    if awake is None:
+        return jnp.ones(size, bool)
+    run = math.gcd(size // len(awake), 32)
+    runs = jnp.repeat(awake * np.uint32(2**run - 1), size // len(awake) // run)
+    return bits.unpack(lax.optimization_barrier(bits.pack(runs, run)), 1, size) != 0
 
 
 def checked_width(bits: int) -> int:

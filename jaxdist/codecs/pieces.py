@@ -23,6 +23,10 @@ class InPieces(Codec):
     def __repr__(self) -> str:
         return repr(self.codec)
 
+    @property
+    def decay(self) -> float:  # type: ignore[override]
+        return self.codec.decay
+
     def init(self, size: int) -> Tree:
         return self.codec.init(size // _count(size))
 

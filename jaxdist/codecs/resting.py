@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdist.base.trees import Tree
@@ -33,10 +34,8 @@ def row_count(codec: Codec, shape: tuple[int, ...]) -> int:
 
 def awake(residual: jax.Array, given: jax.Array, rows: int) -> jax.Array:
     """A row that was given nothing rests, unless it owes more than any other row was given."""
-    owed, new = (_largest_of_each(x.reshape(rows, -1)) for x in (residual, given))
+    # On CPU this is one kernel, where two `max` would each need a copy of their input.
+    sizes = [lax.bitcast_convert_type(jnp.abs(x).astype("f4"), "i4") for x in (residual, given)]
+    both = [x.reshape(rows, -1) for x in sizes]
+    owed, new = lax.reduce(both, [np.int32(0)] * 2, lambda a, b: jax.tree.map(lax.max, a, b), [1])
     return (new > 0) | (owed > new.max())
-
-
-def _largest_of_each(rows: jax.Array) -> jax.Array:
-    # Magnitudes are ordered like their bit patterns, and on CPU integers are reduced faster.
-    return lax.bitcast_convert_type(jnp.abs(rows).astype(jnp.float32), jnp.int32).max(1)

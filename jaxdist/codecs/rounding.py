@@ -25,7 +25,7 @@ class Quantize(Codec):
         return 2 ** (self.width - 1) - 1
 
     def encode(self, values: jax.Array, state: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        maxima = _block_maxima(values)
+        maxima = bits.block_maxima(values, BLOCK)
         scales = _for_each_entry(_as_floats(maxima), values.size)
         levels = jnp.round(values * (1 / jnp.where(scales > 0, scales, 1)) * self._top)
         return (bits.pack((levels + self._top).astype(jnp.int32), self.width), maxima), state
@@ -35,13 +35,6 @@ class Quantize(Codec):
         levels = bits.unpack(words, self.width, size).astype(jnp.int32) - self._top
         steps = _as_floats(maxima) * (1 / self._top)
         return levels.astype(jnp.float32) * _for_each_entry(steps, size)
-
-
-def _block_maxima(values: jax.Array) -> jax.Array:
-    """Each block's largest magnitude, as its bit pattern: those are ordered alike."""
-    # On CPU, XLA fuses a reduction with its input only for integers, and at most 32 of them.
-    patterns = lax.bitcast_convert_type(jnp.abs(values).astype(jnp.float32), jnp.uint32)
-    return bits.rows(bits.rows(patterns, 32).max(1), BLOCK // 32).max(1)
 
 
 def _as_floats(patterns: jax.Array) -> jax.Array:

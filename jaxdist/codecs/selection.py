@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxdist.base import meshes, varying
-from jaxdist.base.trees import Count, Tree
+from jaxdist.base.trees import Count
 from jaxdist.codecs import bits
 
 SAMPLE_SIZE = 8192
+_CACHED_ENTRIES = 2**16
 MAX_ENTRIES = 2**31 - 64  # a signed 32-bit index, with room for padding
 
 
@@ -91,10 +91,6 @@ def _cumsum(counts: jax.Array) -> jax.Array:
     return jnp.cumsum(padded, dtype=jnp.int32)[: counts.size]
 
 
-def _add_each(left: Tree, right: Tree) -> Tree:
-    return jax.tree.map(lax.add, left, right)
-
-
 def _popcount(words: jax.Array) -> jax.Array:
     return lax.population_count(words).astype(jnp.int32)
 
@@ -135,11 +131,52 @@ def largest(values: jax.Array, k: int, key: jax.Array) -> jax.Array:
     return replace_if(misjudged, lambda: _largest_by_bisection(values, k), best)
 
 
-def largest_in_rows(rows: jax.Array, wanted: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """The places and values of each row's `wanted` largest magnitudes, with zeros up to `k`."""
-    places = jax.vmap(lambda row: _top(jnp.abs(row), k)[1])(rows)
-    chosen = jnp.take_along_axis(rows, places, 1)
-    return places, jnp.where(jnp.arange(k)[None] < wanted[:, None], chosen, 0)
+def largest_in_tiles(values: jax.Array, length: int, k: int, last_k: int) -> jax.Array:
+    """The places of each tile's `k` largest magnitudes, and of `last_k` in a last, shorter one.
+
+    The result has a row for each tile. A place that is `length`, or a zero's, comes after the rest.
+    """
+    whole, rest = divmod(values.size, length)
+    count = min(whole, max(1, _CACHED_ENTRIES // length))
+
+    def by_sort(values: jax.Array) -> jax.Array:
+        return jax.vmap(lambda row: _top(jnp.abs(row), k)[1])(bits.rows(values, length))
+
+    def in_cache(values: jax.Array) -> jax.Array:
+        def fill(i: jax.Array, places: jax.Array) -> jax.Array:
+            # The last turn overlaps the one before, so that all leaves share the same kernels.
+            first = jnp.minimum(i * count, whole - count)
+            rows = lax.dynamic_slice_in_dim(values, first * length, count * length)
+            found = jax.vmap(functools.partial(_largest_of_row, k=k))(rows.reshape(count, length))
+            return lax.dynamic_update_slice_in_dim(places, found, first, 0)
+
+        places = varying.vary_with(jnp.zeros((whole + bool(rest), k), jnp.int32), values)
+        if rest:
+            places = places.at[-1].set(by_sort(values[-rest:])[0])
+        return lax.fori_loop(0, -(-whole // count), fill, places)
+
+    places = lax.platform_dependent(values, cpu=in_cache, default=by_sort)
+    return places.at[-1, last_k:].set(length)
+
+
+def _largest_of_row(row: jax.Array, k: int) -> jax.Array:
+    """Narrows down a level that exactly `k` reach, or else the level of their ties."""
+    levels = lax.bitcast_convert_type(jnp.abs(row), jnp.int32)
+
+    def narrow(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        cuts = [low + n * ((high - low + 3) // 4) for n in (1, 2, 3)]
+        counts = bits.sums([(levels >= cut).astype(jnp.int32) for cut in cuts], 0)
+        for cut, count in zip(cuts, counts, strict=True):
+            low = jnp.where(count >= k, jnp.maximum(low, cut), low)
+            high = jnp.where(count <= k, jnp.minimum(high, cut), high)
+        return low, high
+
+    # Each of k groups has an entry as large as the least of their maxima.
+    maxima = levels[: row.size // k * k].reshape(k, -1).max(1)
+    start = jnp.maximum(maxima.min(), 1), levels.max() + 1
+    low, high = lax.while_loop(lambda bounds: bounds[1] - bounds[0] > 1, narrow, start)
+    return Marks(levels >= high, (levels >= low) & (levels < high)).indices(k)
 
 
 def replace_if(
@@ -164,9 +201,7 @@ def _largest_by_bisection(values: jax.Array, k: int) -> jax.Array:
 
     def try_two_bits(i: jax.Array, level: jax.Array) -> jax.Array:
         unit = jnp.uint32(2**30) >> 2 * i.astype(jnp.uint32)
-        # On CPU, XLA makes one kernel of a reduction of several arrays, and up to six of `sum`.
-        reached = tuple((levels >= level + n * unit).astype(jnp.int32) for n in (1, 2, 3))
-        counts = lax.reduce(reached, (np.int32(0),) * 3, _add_each, [0])
+        counts = bits.sums([(levels >= level + n * unit).astype(jnp.int32) for n in (1, 2, 3)], 0)
         return level + unit * sum((count >= k).astype(jnp.uint32) for count in counts)
 
     level = lax.fori_loop(0, 16, try_two_bits, jnp.zeros_like(levels, shape=()))

@@ -54,7 +54,7 @@ def total(
         both_ways = sum(wire.word_count(way, slab) for way in (codec, codec.for_answers()))
         if p > 2 and p * both_ways < _WORTH_A_ROUNDING * gathered:
             return _by_slabs(codec, tree, state, group, key)
-    elif codec.block and p > 2 and sizes:
+    elif codec.block and codec.decay == 1 and p > 2 and sizes:
         shard = _round_up(sum(_round_up(size, codec.block) for size in sizes), p * codec.block) // p
         like = jax.ShapeDtypeStruct((shard,), "f4")
         if p * sum(wire.word_count(way, like) for way in (codec, codec.for_answers())) < gathered:

@@ -24,7 +24,9 @@ _MAX_STACKED = 2**18  # entries; past this, a bundle's inputs are not copied all
 def init(codec: Codec, like: Tree) -> Feedback:
     states = [codec.init(jnp.size(leaf)) for leaf in filled_leaves(like)]
     state = feedback.with_figures(feedback.start(like, states), codec.report)
-    clips = any(codec.residual_limit(leaf_state) is not None for leaf_state in states)
+    clips = codec.decay != 1 or any(
+        codec.residual_limit(leaf_state) is not None for leaf_state in states
+    )
     return state._replace(clipped_norm=jnp.zeros((), jnp.float32) if clips else None)
 
 
@@ -121,7 +123,12 @@ def encode(codec: Codec, tree: Tree, state: Feedback, key: jax.Array) -> tuple[j
         message, new = _encoded(codec, values.astype(jnp.float32), awake, old, own_key)
         new = trees.keep_dtypes(new, old)
         limit = None if state.clipped_norm is None else codec.residual_limit(new)
-        return spoiled, message, new, *feedback.clip(codec.add_to(values, message, -1), limit)
+        return (
+            spoiled,
+            message,
+            new,
+            *feedback.clip(codec.add_to(values, message, -1), limit, codec.decay),
+        )
 
     residuals = filled_leaves(state.residual)
     if not residuals:

@@ -107,6 +107,18 @@ def test_tiles_break_ties_and_save_seventy_times():
     assert figures["bytes_sent"] == 8 * (128 * 14 // 8 + 8) + 4 < values.nbytes / 70
 
 
+def test_a_residual_that_decays_follows_a_numpy_model():
+    inputs, held, total, lost = normal(6, 100), np.zeros(100), 0, 0
+    for values in inputs:
+        message = by_tiles(held + values, 0.1, 50, 2)
+        held, total = 0.75 * (held + values - message), total + message
+        lost += np.sum((held / 3) ** 2)
+    got, figures = sent(codecs.tile_top_k(0.1, tile=50, decay=0.75), *inputs)
+    np.testing.assert_allclose(got, total, atol=1e-5)
+    norms = figures["residual_norm"], figures["clipped_norm"]
+    assert norms == pytest.approx((np.linalg.norm(held), lost**0.5), rel=1e-5)
+
+
 def test_the_mean_of_many_one_bit_messages_comes_back_with_two():
     grads = normal(8, 8 * 256)
     got, state = run(passing(codecs.signs(1)), 0 * grads[0], [grads])
