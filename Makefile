@@ -44,6 +44,7 @@ bench: $(VENV)/.has-peers
 	$(BIN)/python benchmarks/accelerator.py
 	$(BIN)/python benchmarks/hogwild.py "$(DATA)"
 	$(BIN)/python benchmarks/quality.py "$(DATA)"
+	$(BIN)/python benchmarks/recipes.py "$(DATA)"
 	tests/sandbox $(BIN)/python benchmarks/faults.py
 	PYTHONPATH=benchmarks tests/sandbox $(BIN)/python -m race "$(DATA)"
 	PYTHONPATH=benchmarks tests/sandbox $(BIN)/python -m race.overlapped "$(DATA)"

@@ -90,7 +90,7 @@ def main():
     if wanted("shakespeare"):
         language_model("shakespeare", data / "tinyshakespeare/input.txt", compressed, range(1))
     if wanted("digits"):
-        digits(compressed, range(3))
+        digits([*methods.RECIPES, *compressed[1:]], range(3))
     if wanted("protocols"):
         protocols()
 

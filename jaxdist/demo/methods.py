@@ -1,18 +1,55 @@
 """The methods that the demo compares, with settings that suit a short run."""
 
+from typing import NamedTuple
+
 import optax
 
 import jaxdist
 from jaxdist import codecs
 from jaxdist.codecs.summing import AnyCodec
 
+
+class Recipe(NamedTuple):
+    """DiLoCo's settings for a slow link, and the momentum `b1` of its inner optimizer."""
+
+    sync_every: int
+    outer_momentum: float
+    codec: AnyCodec | None
+    b1: float = 0.9
+
+    def around(
+        self, inner: optax.GradientTransformation, lockstep: bool = True, fragments: int = 1
+    ) -> optax.GradientTransformation:
+        return jaxdist.diloco(
+            inner,
+            sync_every=self.sync_every,
+            outer_learning_rate=1.0 if lockstep else 0.5,
+            outer_momentum=self.outer_momentum,
+            fragments=fragments,
+            codec=self.codec,
+        )
+
+
+RECIPES = {
+    "diloco_4bit": Recipe(50, 0.6, codecs.quantize(4)),
+    "diloco_2bit": Recipe(50, 0.6, codecs.signs(2), b1=0.5),
+    "diloco_1bit": Recipe(40, 0.6, codecs.signs(1), b1=0.5),
+    "sparse_diloco": Recipe(16, 0.5, codecs.tile_top_k(1 / 32, decay=0.9)),
+}
 LEARNING_RATE = 8e-3
 LOCKSTEP_ONLY = ("power_sgd",)
 NAMES = (
-    *("synchronous", "elastic_averaging", "local_sgd", "diloco", "diloco_4bit", "streaming_diloco"),
+    *("synchronous", "elastic_averaging", "local_sgd", "diloco", *RECIPES, "streaming_diloco"),
     *("gradient_sharing", "threshold", "top_k", "power_sgd"),
 )
-DEFAULTS = ("synchronous", "elastic_averaging", "diloco", "diloco_4bit", "gradient_sharing")
+DEFAULTS = (
+    "synchronous",
+    "elastic_averaging",
+    "diloco",
+    "diloco_4bit",
+    "diloco_1bit",
+    "gradient_sharing",
+)
 
 
 def schedule(steps: int, rate: float = LEARNING_RATE) -> optax.Schedule:
@@ -28,6 +65,8 @@ def recommended(name: str, steps: int, lockstep: bool = True) -> optax.GradientT
     """The method called `name`, around an Adam that suits it."""
     # Error feedback delays updates already, and top-k the longest, so it wants less momentum.
     inner = adam(steps, 1.5 * LEARNING_RATE, b1=0.5) if name == "top_k" else adam(steps)
+    if name in RECIPES:
+        inner = adam(steps, b1=RECIPES[name].b1)
     return wrap(name, inner, lockstep)
 
 
@@ -49,11 +88,6 @@ def wrap(
         return jaxdist.local_sgd(inner, sync_every=50)
     if name == "gradient_sharing":
         return jaxdist.gradient_sharing(inner)
-    return jaxdist.diloco(
-        inner,
-        sync_every=50,
-        outer_learning_rate=1.0 if lockstep else 0.5,
-        outer_momentum=0.6,
-        fragments=2 if name == "streaming_diloco" else 1,
-        codec=None if name == "diloco" else codecs.quantize(4),
-    )
+    recipe = RECIPES.get(name, RECIPES["diloco_4bit"])
+    recipe = recipe._replace(codec=None) if name == "diloco" else recipe
+    return recipe.around(inner, lockstep, fragments=2 if name == "streaming_diloco" else 1)
