@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdist.base import arguments, trees
 from jaxdist.base.trees import Tree
+from jaxdist.iterables import Dealer, gives_batches
 
 BatchSource: TypeAlias = Callable[[int, int], Iterable[Tree]]
 
@@ -17,13 +18,13 @@ DEFAULT_BATCH_SIZE = 32
 
 def batch_source(data: Tree, workers: int, batch_size: int | None, seed: int) -> BatchSource:
     """Returns `data` as a function from (worker_id, start_step) to batches."""
-    if callable(data):
+    if callable(data) or gives_batches(data):
         if batch_size is not None:
             raise ValueError(
-                "per_worker_batch_size applies only to arrays, but data is a function that makes "
-                "its own batches. Leave per_worker_batch_size out."
+                "per_worker_batch_size applies only to arrays, but this data makes its own "
+                "batches. Leave per_worker_batch_size out."
             )
-        return data
+        return data if callable(data) else Dealer(data)
     share = _count_examples(data) // workers
     if batch_size is None:
         batch_size = max(1, min(DEFAULT_BATCH_SIZE, share))
@@ -36,15 +37,15 @@ def batch_source(data: Tree, workers: int, batch_size: int | None, seed: int) ->
 
 
 def _count_examples(data: Tree) -> int:
-    leaves = {} if isinstance(data, Iterator) else trees.by_path(data)
+    leaves = trees.by_path(data)
     shapes: dict[trees.Path, tuple[int, ...]] = {
         path: getattr(leaf, "shape", ()) for path, leaf in leaves.items()
     }
     if not shapes or not all(shapes.values()):
         raise TypeError(
-            "data must be a tree of arrays with examples along their first axis, or a function "
-            f"data(worker_id, start_step) that returns batches, but got a {type(data).__name__}. "
-            "Wrap an iterator in such a function, so that each worker gets its own."
+            "data must be a tree of arrays with examples along their first axis, an iterator of "
+            "batches, or a function data(worker_id, start_step) that returns one, but got a "
+            f"{type(data).__name__}. For a list of batches, pass iter(batches)."
         )
     lengths = {trees.spell(path): shape[0] for path, shape in shapes.items()}
     if len(set(lengths.values())) > 1:
@@ -72,11 +73,11 @@ class ArrayBatches:
         self, arrays: Tree, workers: int, batch_size: int, seed: int, legs: Sequence[Leg] = ()
     ) -> None:
         self._arrays, self.batch_size, self._seed = arrays, batch_size, seed
-        self._legs = legs or [Leg(batch_size, [0] * workers, [0] * workers)]
+        self.legs = legs or [Leg(batch_size, [0] * workers, [0] * workers)]
         self._dealt = np.random.default_rng(seed).permutation(_count_examples(arrays))
         self._owed = self._dealt[:0]
         seen = np.zeros(len(self._dealt), np.int32)
-        for number, (size, first, last) in enumerate(self._legs[:-1]):
+        for number, (size, first, last) in enumerate(self.legs[:-1]):
             for worker, steps in enumerate(np.subtract(last, first)):
                 self._stream(number, worker).tally(seen, steps * (size or 0))
             lacking = np.flatnonzero(seen < seen.mean())
@@ -97,11 +98,11 @@ class ArrayBatches:
         )
 
     def order(self, worker_id: int, start_step: int) -> "Order":
-        skip = (start_step - self._legs[-1].first[worker_id]) * self.batch_size
-        return Order(self._stream(len(self._legs) - 1, worker_id).runs(skip))
+        skip = (start_step - self.legs[-1].first[worker_id]) * self.batch_size
+        return Order(self._stream(len(self.legs) - 1, worker_id).runs(skip))
 
     def _stream(self, leg: int, worker: int) -> "_Stream":
-        workers = len(self._legs[leg].first)
+        workers = len(self.legs[leg].first)
         return _Stream(self._owed[worker::workers], self._dealt, worker, workers, self._seed, leg)
 
 

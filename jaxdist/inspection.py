@@ -7,6 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxdist.base import collectives, counters, meshes, processes, trees
 from jaxdist.base.collectives import AxisName
@@ -21,7 +22,7 @@ def eval_params(opt_state: Tree, params: Tree) -> Tree:
     """Returns the model to evaluate: the outermost center, or else the workers' consensus.
 
     Args:
-        opt_state: Leaf tree that holds jaxdist's state, stacked over workers or not.
+        opt_state: Any tree that holds jaxdist's state, stacked over workers or not.
         params: The workers' parameters, stacked like `opt_state`.
 
     Returns:
@@ -38,6 +39,18 @@ def eval_params(opt_state: Tree, params: Tree) -> Tree:
     model = trees.map_with_path(lambda path, x: centers.get(path, x), params)
     dtypes = tuple(jnp.result_type(leaf) for leaf in jax.tree.leaves(params))
     return merged(model, stacked, dtypes)
+
+
+def evaluation_point(opt_state: Tree, model: Tree) -> Tree:
+    """`model`, or where a schedule-free optimizer that trains at `model` is to be evaluated."""
+    stacked, kind = find_states(opt_state)[0].stacked, optax.contrib.ScheduleFreeState
+    nodes = jax.tree.leaves(opt_state, lambda node: isinstance(node, kind))
+    leaves = trees.by_path(model)
+    for node in (node for node in nodes if isinstance(node, kind)):
+        state = merged(node._replace(base_optimizer_state=None, z=trees.by_path(node.z)), stacked)
+        own = {path: leaves[path] for path in state.z}
+        leaves |= trees.keep_dtypes(optax.contrib.schedule_free_eval_params(state, own), own)
+    return trees.map_with_path(lambda path, _: leaves[path], model)
 
 
 def merged(tree: Tree, stacked: int = 1, dtypes: tuple[np.dtype, ...] = ()) -> Tree:
@@ -78,7 +91,7 @@ def metrics(opt_state: Tree, *, axis_name: AxisName = None) -> dict[str, int | f
     """Returns the optimizer's counters as Python numbers, without communicating.
 
     Args:
-        opt_state: Leaf tree that holds jaxdist's state, stacked over workers or not.
+        opt_state: Any tree that holds jaxdist's state, stacked over workers or not.
         axis_name: Picks among nested optimizers. The default is the outermost.
 
     Returns:

@@ -23,6 +23,7 @@ class Context:
         workers: The number of workers, a Python int.
         extra: The extra arguments given to `update`, to pass on to an inner optimizer.
         round: How many commits, of any fragment, have come before.
+        share: With `worker_weight`, the worker's weight over the mean one. Otherwise None.
 
     Examples:
         >>> import jaxdist
@@ -38,6 +39,7 @@ class Context:
     workers: int = dataclasses.field(metadata={"static": True})
     extra: Mapping[str, Tree] = dataclasses.field(default_factory=dict)
     round: Count = 0
+    share: jax.Array | None = None
 
 
 class LockFree(NamedTuple):
@@ -70,6 +72,8 @@ class Rule:
             there are workers, with `interim` standing in for the center meanwhile.
         reduces: Whether `commit` applies the "mean" or the "sum" of the contributions. When the
             number of workers changes, that decides how what they have not sent is shared out.
+        weighs_itself: Whether `step` applies `Context.share`. Otherwise the driver scales the
+            contribution by it.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jaxdist
@@ -92,6 +96,7 @@ class Rule:
     overlap: int = 0
     commits_in_rounds: bool = False
     reduces: str = "mean"
+    weighs_itself: bool = False
 
     @property
     def name(self) -> str:

@@ -176,3 +176,14 @@ def check_unstacked(state: object, expected: type, method: str) -> None:
             f"The state of {method} still has worker axes of shape {shape}. update takes one "
             "worker's state: inside shard_map, drop the leading axis of each leaf first."
         )
+
+
+def is_state(node: object) -> bool:
+    """Whether `node` is itself the state of a rule or of one of jaxdist's wrappers."""
+    tag = getattr(node, "tag", None) if isinstance(node, tuple) else None
+    return isinstance(tag, dict) and any(str(key).startswith(_TAG_PREFIX) for key in tag)
+
+
+def holds_work(tree: Tree) -> bool:
+    """Whether `tree`'s optimizers may have steps or gradients that no exchange has shared."""
+    return any(s.under("center") or s.method == "accumulate" for s in find_states(tree))

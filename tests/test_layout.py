@@ -23,7 +23,7 @@ FLOORS = [
     "lockstep",
     "exchange fragments",
     "rule clock data freezing",
-    "codecs sparse staleness",
+    "codecs sparse staleness extras iterables batch_statistics",
     "state",
     "base",
 ]

@@ -13,6 +13,7 @@ from jaxdist.base import arguments, trees
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName
 from jaxdist.base.trees import Count, Tree
 from jaxdist.freezing import Frozen
+from jaxdist.lockstep import weights
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context
 from jaxdist.sparse.rows import sparse_paths
@@ -22,6 +23,7 @@ from jaxdist.staleness import Compensation, DelayCompensation
 class Delayed(Synchronous):
     # The local state is a ring of weighted gradients, indexed by the step on which they are due.
     name = "delayed"
+    weighs_itself = True
 
     def __init__(
         self,
@@ -59,7 +61,7 @@ class Delayed(Synchronous):
 
     def step(self, local: Tree, params: Tree, grads: Tree, context: Context) -> tuple[Tree, Tree]:
         if local is None:
-            return grads, None
+            return grads if context.share is None else weights.scaled(grads, context.share), None
         if tables := sparse_paths(grads):
             raise ValueError(f"delayed cannot queue the RowSparse {tables[0]}. Call to_dense().")
         if self.correction and params is None:
@@ -68,7 +70,7 @@ class Delayed(Synchronous):
         delay = jnp.array(self.delays)[worker]
         weight = jnp.array(np.divide(self.factors, np.mean(self.factors)))[worker]
         fresh = self.correction.line(grads, params) if self.correction else trees.widen(grads)
-        fresh = trees.scale(fresh, weight)
+        fresh = trees.scale(fresh, weight if context.share is None else weight * context.share)
 
         now, due = (step % max(self.delays) for step in (context.step, context.step + delay))
         arrived = jax.tree.map(lambda ring, g: ring[now] + jnp.where(delay, 0, g), local, fresh)

@@ -24,7 +24,7 @@ class LocalSGD(LocalOptimizerRule):
         outer: optax.GradientTransformation,
         *,
         sync_every: int,
-        warmup_steps: int = 0,
+        warmup_steps: int,
         fragments: int,
         split_leaves: bool,
         overlap: int,
@@ -137,6 +137,7 @@ def diloco(
     sync_every: int,
     outer_learning_rate: optax.ScalarOrSchedule = 0.7,
     outer_momentum: float = 0.9,
+    warmup_steps: int = 0,
     fragments: int = 1,
     split_leaves: bool = False,
     overlap: int = 0,
@@ -158,6 +159,7 @@ def diloco(
         sync_every: Steps from one exchange to the next.
         outer_learning_rate: The center's learning rate η, or a schedule that counts exchanges.
         outer_momentum: The center's momentum μ.
+        warmup_steps: As in `local_sgd`.
         fragments: As in `local_sgd`. More than one is streaming DiLoCo.
         split_leaves: As in `local_sgd`.
         overlap: As in `local_sgd`.
@@ -189,6 +191,7 @@ def diloco(
         inner,
         outer,
         sync_every=sync_every,
+        warmup_steps=warmup_steps,
         fragments=fragments,
         split_leaves=split_leaves,
         overlap=overlap,

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxdist.base import arguments, collectives, trees, varying
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.base.trees import Flag, Tree
 from jaxdist.freezing import freeze, thaw
+from jaxdist.lockstep import closing, weights
 from jaxdist.lockstep.transformation import with_flush
 from jaxdist.lockstep.wrapper import Wrapper
 from jaxdist.state import Tag, check_unstacked, fresh_state, make_tag, same_types
@@ -37,15 +39,21 @@ class SkipNonfinite(Wrapper):
         params: Tree | None = None,
         *,
         flush: Flag = False,
+        worker_weight: ArrayLike | None = None,
         **extra: Tree,
     ) -> tuple[Tree, SkipState]:
+        if closing.is_asked(state):
+            return closing.answer(self, updates, state, params)
         check_unstacked(state, SkipState, "skip_nonfinite")
         axes = self.axes_around(state.inner)
         group = Group(axes)
         group.check_not_summed(updates, params)
-        vetoes = varying.vary_with((~trees.all_finite(updates)).astype(jnp.int32), updates)
+        weight = None if worker_weight is None else weights.checked(worker_weight)
+        updates = updates if weight is None else weights.silenced(updates, weight)
+        veto = ~trees.all_finite((updates, weight))
+        vetoes = varying.vary_with(veto.astype(jnp.int32), updates)
         finite = group.sum(vetoes) == 0
-        extra = with_flush(extra, flush, state.inner)
+        extra = weights.passed_on(with_flush(extra, flush, state.inner), weight, state.inner)
         update, inner = self.step_if(finite, axes, updates, state.inner, params, extra)
         new = SkipState(state.tag, state.step + finite, state.skipped + ~finite, inner)
         return update, same_types(new, state)

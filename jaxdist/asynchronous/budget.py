@@ -8,13 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdist.base.trees import Tree
 
-class Losses(NamedTuple):
-    """Consecutive losses of one worker, the first from its step `first_step`, counted from 1."""
 
+class Steps(NamedTuple):
+    """Consecutive steps of one worker: each one's loss and any `aux`, and the state after them."""
+
+    losses: list[float] | np.ndarray = []  # noqa: RUF012
+    aux: list[Tree] = []  # noqa: RUF012
+    model_state: Tree = None
+
+    def then(self, later: "Steps") -> "Steps":
+        return Steps([*self.losses, *later.losses], self.aux + later.aux, later.model_state)
+
+
+class Report(NamedTuple):
     worker: int
-    first_step: int
-    values: list[float] | np.ndarray
+    steps: Steps
 
 
 class Budget:
@@ -27,7 +37,7 @@ class Budget:
         self._total, self.done, self._backlog = total, list(done), backlog
         self._changed = threading.Condition()
         self._held: dict[int, int] = {}
-        self._reports: list[Losses] = []
+        self._reports: list[Report] = []
         self._read, self._paused, self._stopped = sum(done), False, False
 
     def claim(self, worker: int, count: int, *, wait: bool = True) -> range:
@@ -47,12 +57,12 @@ class Budget:
     def _is_open(self) -> bool:
         return self._stopped or not (self._paused or sum(self.done) - self._read > self._backlog)
 
-    def report(self, worker: int, losses: list[float] | np.ndarray) -> None:
+    def report(self, worker: int, steps: Steps) -> None:
         with self._changed:
-            if len(losses):
-                self._reports.append(Losses(worker, self.done[worker] + 1, losses))
-                self.done[worker] += len(losses)
-                self._held[worker] -= len(losses)
+            if count := len(steps.losses):
+                self._reports.append(Report(worker, steps))
+                self.done[worker] += count
+                self._held[worker] -= count
                 if self._backlog < math.inf:
                     self._changed.notify_all()
 
@@ -60,13 +70,13 @@ class Budget:
         """Gives back the steps that `worker` has claimed and not reported."""
         with self._changed:
             self._held.pop(worker, None)
-            if self._paused:
+            if self._paused or self._stopped:
                 self._changed.notify_all()
 
-    def drain(self, patience: float) -> list[Losses]:
+    def drain(self, patience: float) -> list[Report]:
         """The new reports. Calling it again says that the previous ones have been dealt with."""
         with self._changed:
-            self._read = sum(self.done) - sum(len(report.values) for report in self._reports)
+            self._read = sum(self.done) - sum(len(r.steps.losses) for r in self._reports)
             self._changed.notify_all()
             if patience and not (self._reports and self._backlog < math.inf):
                 self._changed.wait(patience)
@@ -81,6 +91,11 @@ class Budget:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
+
+    def wait_until_idle(self, timeout: float | None) -> bool:
+        """After `stop`: whether every worker is between two steps."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._held, timeout)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[bool]:

@@ -10,14 +10,15 @@ import jax
 from jaxdist.asynchronous import checks
 from jaxdist.asynchronous.replica import Compiled
 from jaxdist.asynchronous.server import Server
-from jaxdist.base.trees import Tree
+from jaxdist.base import counters
+from jaxdist.base.trees import Json, Tree
 from jaxdist.codecs.base import Codec
-from jaxdist.job import Job
+from jaxdist.job import Job, Outcome
 from jaxdist.lockstep.transformation import Lockstep, driver_of
 from jaxdist.lockstep.wrapper import Wrapper
 from jaxdist.rule import Rule
 from jaxdist.staleness import DelayCompensation, StalenessPolicy
-from jaxdist.state import find_states
+from jaxdist.state import RuleState, find_states
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,17 +84,39 @@ class Plan:
     def pulls_rows(self) -> bool:
         return self.job.tables is not None and self.rule.sync_every is None
 
+    @property
+    def carried(self) -> RuleState | None:
+        """The rule's state in the job's `opt_state`, if it has one."""
+        state = self.job.opt_state
+        return state and functools.reduce(lambda state, _: state.inner, self.wrappers, state)
+
     def server(self) -> Server:
         look_up = self.job.look_up if self.pulls_rows else None
-        return Server(
+        server = Server(
             self.rule, self.job.params, self.workers, self.policy, codec=self.codec, look_up=look_up
         )
+        if given := self.carried:
+            center = self.job.params if given.center is None else given.center
+            server.load_arrays({"center": center, "shared": given.shared})
+            server.load_books(self.carried_books())
+        return server
+
+    def carried_books(self) -> Json:
+        assert self.carried is not None
+        exchanges, sent, received = map(counters.read, jax.device_get(self.carried.traffic))
+        return {
+            "version": exchanges * (1 if self.rule.commits_in_rounds else self.workers),
+            "bytes_sent": sent * self.workers,
+            "bytes_received": received * self.workers,
+            "pushes": [exchanges] * self.workers,
+            "staleness": [],
+        }
 
     @functools.cached_property
     def compiled(self) -> Compiled:
         return Compiled(self.rule, self.codec, self.job.params, self.workers)
 
     @functools.cached_property
-    def loss_and_grads(self) -> Callable[..., tuple[jax.Array, Tree]]:
+    def loss_and_grads(self) -> Callable[..., tuple[Outcome, Tree]]:
         method: Callable[..., Tree] = Job.loss_and_rows if self.pulls_rows else Job.loss_and_grads
         return jax.jit(lambda frozen, *request: method(self.job.with_frozen(frozen), *request))

@@ -1,12 +1,13 @@
 """The worker's side of a rule, outside lockstep: it steps, offers and adopts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import jax
 import optax
 
-from jaxdist import exchange
+from jaxdist import exchange, extras
 from jaxdist.asynchronous.server import Push, Reply
 from jaxdist.base import devices, trees
 from jaxdist.base.trees import Count, Tree
@@ -49,7 +50,11 @@ class Compiled:
     def _step(
         self, params: Tree, local: Tree, grads: Tree, context: Context, clock: Count | None
     ) -> tuple[Tree, Tree]:
-        update, new = self.rule.step(set_clock(local, clock), params, grads, context)
+        timed = set_clock(local, clock)
+        update, new = extras.offering(
+            context.extra,
+            lambda extra: self.rule.step(timed, params, grads, replace(context, extra=extra)),
+        )
         return update, trees.keep_dtypes(new, local)
 
     def _local_step(self, params: Tree, local: Tree, *args: Tree) -> tuple[Tree, Tree]:
@@ -77,6 +82,7 @@ class Replica:
         steps: The rule's steps so far.
         version: The center's version, as the worker last heard it.
         clock: The step that schedules are at, or None to let them count for themselves.
+        value: The latest loss, for optimizers that take it, or None.
     """
 
     def __init__(self, compiled: Compiled, worker: int, params: Tree, device: jax.Device) -> None:
@@ -85,6 +91,7 @@ class Replica:
         self.state: ReplicaState = state._replace(local=trees.own_keys(state.local, worker))
         self.steps = self.version = 0
         self.clock: int | None = None
+        self.value: float | None = None
 
     def share(self, params: Tree, grads: Tree, send: Send) -> None:
         """A step of a rule that exchanges every time, with `grads` computed at `params`."""
@@ -121,10 +128,14 @@ class Replica:
             )
 
     def _context(self, step: int) -> Context:
-        return Context(step, self.worker, self._compiled.workers, round=self.version)
+        extra = {} if self.value is None else {"value": self.value}
+        return Context(step, self.worker, self._compiled.workers, extra, self.version)
 
     def _push(self, send: Send, step: int, fragment: int, message: Tree) -> Reply:
-        reply = send(Push(self.worker, step, self.version, message, fragment, self.clock))
+        push = Push(
+            self.worker, step, self.version, message, fragment, self.clock, False, self.value
+        )
+        reply = send(push)
         self.version = reply.version
         return reply
 

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist import exchange
+from jaxdist import exchange, extras
 from jaxdist.asynchronous import checks
 from jaxdist.asynchronous.roster import Roster
 from jaxdist.base import devices, trees
@@ -32,6 +33,7 @@ class Push(NamedTuple):
     fragment: int = 0
     clock: int | None = None
     early: bool = False  # a closing exchange, for which the fragment is not due
+    value: float | None = None  # the worker's loss
 
 
 class Reply(NamedTuple):
@@ -52,6 +54,10 @@ class _Part(NamedTuple):
     count: int = 0  # type: ignore[assignment]
     weight: float = 0.0
     members: frozenset[int] = frozenset()
+    values: tuple[float, ...] = ()
+
+    def extra(self) -> dict[str, float]:
+        return {"value": sum(self.values) / len(self.values)} if self.values else {}
 
     def stored_round(self, workers: int) -> dict[str, Tree]:
         """As shares of a full round, which hold for any number of workers."""
@@ -147,6 +153,7 @@ class Server(Roster):
     def _take(self, push: Push, factor: float) -> Reply:
         part, message, meets = self._parts[push.fragment], push.message, self._rule.meets
         self.latest_step, self._clock = push.step, None if self._periodic else push.clock
+        part = part if push.value is None else part._replace(values=(*part.values, push.value))
         context = Context(push.step, push.worker, self.workers, round=self.version)
         if self._correct:
             if tables := rows.sparse_paths(message):
@@ -157,7 +164,7 @@ class Server(Roster):
         absorb = self._compiled_absorb if meets or weight or part.count else self._absorb
         if push.early and self._rule.commits_early:  # it has no part in the open round
             total, contribution = absorb(part.center, None, message, weight, context)
-            closed = self._closed(_Part(part.center, part.shared, total, 1, factor), early=True)
+            closed = self._closed(part._replace(total=total, count=1, weight=factor), early=True)
             part = part._replace(center=closed.center, shared=closed.shared)
         else:
             total, contribution = absorb(part.center, part.total, message, weight, context)
@@ -172,10 +179,13 @@ class Server(Roster):
         self, part: _Part, total: Tree, worker: int, factor: float, context: Context
     ) -> _Part:
         members = part.members | {worker}
-        part = _Part(part.center, part.shared, total, part.count + 1, part.weight + factor, members)
+        part = part._replace(
+            total=total, count=part.count + 1, weight=part.weight + factor, members=members
+        )
         if self._is_full(part):
             return self._closed(part)
         if rows.sparse_paths(total):  # refuse now what the optimizer would refuse later
+            context = replace(context, extra=part.extra())
             self._close.eval_shape(
                 part.shared, part.center, total, 1, 1.0, self._clock, context, False
             )
@@ -199,7 +209,7 @@ class Server(Roster):
         # A round that the end of the run cuts short counts its missing pushes as zeros.
         count = self.workers if self._rule.commits_in_rounds else part.count
         factor = None if part.weight == part.count else part.weight / part.count
-        context = Context(self.latest_step, 0, self.workers, round=self.version)
+        context = Context(self.latest_step, 0, self.workers, part.extra(), self.version)
         shared, center = self._close(
             part.shared, part.center, part.total, count, factor, self._clock, context, early
         )
@@ -218,8 +228,9 @@ class Server(Roster):
         early: bool,
     ) -> tuple[Tree, Tree]:
         shared, late = set_clock(shared, clock), {"mean_weight": factor, "scale": factor}
-        change, shared = exchange.close(
-            self._rule, center, shared, total, count, context, early=early, **late
+        close = functools.partial(exchange.close, self._rule, center, shared, total, count)
+        change, shared = extras.offering(
+            context.extra, lambda extra: close(replace(context, extra=extra), early=early, **late)
         )
         # In the arguments' order, or jit gives a donated moment's buffer to the parameters.
         return shared, optax.apply_updates(center, change)

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 
-from jaxdist.asynchronous.budget import Budget
+from jaxdist.asynchronous.budget import Budget, Steps
 from jaxdist.asynchronous.plan import Plan
 from jaxdist.asynchronous.replica import Replica
 from jaxdist.asynchronous.roster import Metrics, Roster
@@ -13,6 +13,7 @@ from jaxdist.asynchronous.windows import Windows
 from jaxdist.base import devices, finite, trees
 from jaxdist.base.trees import Tree
 from jaxdist.inspection import codec_figures
+from jaxdist.iterables import Dealer
 from jaxdist.job import check_loss
 
 Start: TypeAlias = tuple[Tree, int, int]  # the model, its version, and the worker's steps so far
@@ -32,7 +33,7 @@ class Turns(Protocol):
     def claim(self) -> int | None:
         """Waits for the worker's turn, and returns the number of its next step in the run."""
 
-    def report(self, loss: float) -> None: ...
+    def report(self, steps: Steps) -> None: ...
 
     def end_step(self) -> None: ...
 
@@ -46,8 +47,8 @@ class LocalTurns(NamedTuple):
         self.roster.wait(self.worker)
         return next(iter(self.budget.claim(self.worker, 1)), None)
 
-    def report(self, loss: float) -> None:
-        self.budget.report(self.worker, [loss])
+    def report(self, steps: Steps) -> None:
+        self.budget.report(self.worker, steps)
 
     def end_step(self) -> None:
         self.budget.release(self.worker)
@@ -69,7 +70,9 @@ class Worker:
 
     Attributes:
         steps: The batches that it has trained on.
-        marks: Its `steps` when it was last "merged" from other workers, or "closed".
+        marks: Its `steps` when it was last "merged" from other workers, or "closed", and its
+            latest "loss".
+        model_state: Its own.
     """
 
     def __init__(
@@ -81,9 +84,16 @@ class Worker:
         self._windows = Windows(plan.wrappers, model, device)
         replica.steps, replica.version, replica.clock = steps // plan.batches_a_step, version, 0
         self.steps = steps
-        self.marks: dict[str, int] = {}
+        self.marks: dict[str, float] = {}
+        self.model_state: Tree = None
         self._seen: Tree = None
         self._frozen = devices.to_device(plan.job.frozen, device)
+        if given := plan.carried:
+            self.load({"local": trees.own_keys(given.local, worker), "feedback": given.feedback})
+
+    def own(self) -> Tree:
+        """Its part of the optimizer's state: `local` and `feedback`."""
+        return self._replica.state.local, self._replica.state.feedback
 
     def figures(self) -> Metrics:
         """What its codec and its `skip_nonfinite` have to report."""
@@ -94,23 +104,31 @@ class Worker:
 
     def run(self, turns: Turns) -> bool:
         """Trains until the run's steps are taken, or its data ends: then it returns False."""
-        for batch in self._plan.job.batches(self._id, self.steps):
+        source = self._plan.job.batches
+        if isinstance(source, Dealer):
+            offers = source.offers()
+        else:
+            offers = (lambda batch=batch: batch for batch in source(self._id, self.steps))
+        if self.model_state is not None:
+            self.model_state = devices.copy_to(self.model_state, self._device)
+        for take in offers:
             if (ticket := turns.claim()) is None:
                 return True
             self._replica.clock = ticket // self._plan.workers // self._plan.batches_a_step
-            self._step(turns, devices.to_device(batch, self._device))
+            self._step(turns, devices.to_device(take(), self._device))
             turns.end_step()
         return False
 
     def _step(self, turns: Turns, batch: Tree) -> None:
-        plan, request = self._plan, (batch, self._id, self.steps)
+        plan, request = self._plan, (self.model_state, batch, self._id, self.steps)
         view = self._replica.state.params
         if plan.rule.sync_every is None:
             view = self._pull(*(request if plan.pulls_rows else ()))
-        loss, grads = plan.loss_and_grads(self._frozen, view, *request)
+        (value, (self.model_state, aux)), grads = plan.loss_and_grads(self._frozen, view, *request)
+        self.marks["loss"] = loss = float(value)
         if not plan.job.tolerates_nonfinite:
-            check_loss(self._id, self.steps + 1, float(loss))
-        turns.report(float(loss))
+            check_loss(self._id, self.steps + 1, loss)
+        turns.report(Steps([loss], [aux] * plan.job.has_aux, self.model_state))
         for ready in self._windows.feed(grads):
             self._apply(ready)
         self.steps += 1
@@ -121,7 +139,7 @@ class Worker:
         return self._seen
 
     def _apply(self, grads: Tree) -> None:
-        plan = self._plan
+        plan, self._replica.value = self._plan, self.marks.get("loss")
         if plan.rule.sync_every is not None:
             self._replica.step(grads, self._owner.push)
         elif plan.job.tolerates_nonfinite and not finite.is_finite(grads):

@@ -36,3 +36,8 @@ def _copy(tree: Tree) -> Tree:
 def shapes_of(params: Tree) -> Tree:
     trees.check_parameters(params)
     return jax.eval_shape(lambda params: trees.keep_dtypes(params, params), params)
+
+
+def stack(states: list[Tree]) -> Tree:
+    """Along a new first axis, wherever they were."""
+    return jax.tree.map(lambda *x: jax.numpy.stack(x), *to_device(states, device_for(0)))

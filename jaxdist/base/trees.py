@@ -137,6 +137,10 @@ def consensus(leaf: Leaf, stacked: int = 1) -> jax.Array:
     return (origin + gaps.mean(tuple(range(stacked)))).astype(first.dtype)
 
 
+def row(stacked: Tree, worker: int) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[worker], stacked)
+
+
 @jax.jit(static_argnums=1)
 def merge_workers(tree: Tree, stacked: int = 1) -> Tree:
     return jax.tree.map(lambda leaf: consensus(leaf, stacked), tree)
@@ -148,7 +152,8 @@ def check_parameters(params: Tree) -> None:
             kind = getattr(leaf, "dtype", type(leaf).__name__)
             raise TypeError(
                 f"Parameter {spell(path)} is of type {kind}, which cannot be trained. Pass only "
-                "floating-point arrays; with Equinox, eqx.filter(model, eqx.is_inexact_array)."
+                "floating-point arrays; with Equinox, eqx.filter(model, eqx.is_inexact_array). "
+                "In fit, counters, keys and batch statistics go in model_state."
             )
 
 

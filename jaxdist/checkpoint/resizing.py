@@ -1,10 +1,12 @@
 """Changing the number of workers that a training state has."""
 
 import jax
+import jax.numpy as jnp
 
 from jaxdist import inspection
 from jaxdist.base import trees
 from jaxdist.base.trees import Path, Tree
+from jaxdist.lockstep import weights
 from jaxdist.state import find_states
 from jaxdist.workers import Workers, spread
 
@@ -42,7 +44,12 @@ def resize(params: Tree, opt_state: Tree, workers: int | Workers) -> tuple[Tree,
     summing = [state for state in find_states(merged) if state.sums]
     centers = {path: x for state in summing for path, x in state.under("center").items()}
 
+    windows = {(*s.path, "held"): s.leaves["held",] for s in states if s.method == "accumulate"}
+
     def residual(path: Path, leaf: jax.Array) -> jax.Array:
+        if path in windows:
+            amount = inspection.merged(weights.held(jnp.asarray(windows[path])))
+            return jnp.where(leaf < 0, weights.as_held(amount), leaf)
         held = any(
             s.holds(path, "local", "move")
             or (s.holds(path, "feedback") and path[len(s.path) + 2] == "residual")

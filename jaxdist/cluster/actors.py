@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import jax
 import numpy as np
 
-from jaxdist.asynchronous.budget import Budget, Losses
+from jaxdist.asynchronous.budget import Budget, Report, Steps
 from jaxdist.asynchronous.plan import Plan
 from jaxdist.asynchronous.roster import Metrics
 from jaxdist.asynchronous.server import Push, Reply
@@ -81,12 +81,12 @@ class ServerActor:
         with self._lock:
             self._server.leave(worker)
 
-    def _admit(self, caller: Caller, losses: list[float]) -> None:
+    def _admit(self, caller: Caller, steps: Steps) -> None:
         incarnation, sequence = self._latest[caller.worker]
         if caller.incarnation != incarnation or caller.sequence <= sequence:
             raise Dismissed(caller)
         self._latest[caller.worker] = (incarnation, caller.sequence)
-        self._budget.report(caller.worker, losses)
+        self._budget.report(caller.worker, steps)
 
     def _hearing(self, caller: Caller) -> contextlib.AbstractContextManager[None]:
         return self._pulses.call(caller.worker, caller.incarnation)
@@ -101,14 +101,14 @@ class ServerActor:
 
     def join(self, caller: Caller) -> Start:
         with self._hearing(caller), self._lock:
-            self._admit(caller, [])
+            self._admit(caller, Steps())
             done = self._budget.done[caller.worker]
             return to_host(self._server.model()), self._server.version, done
 
-    def claim(self, caller: Caller, losses: list[float], count: int) -> range:
+    def claim(self, caller: Caller, steps: Steps, count: int) -> range:
         with self._hearing(caller):
             with self._lock:
-                self._admit(caller, losses)
+                self._admit(caller, steps)
             self._server.wait(caller.worker)
             self._budget.wait_until_open()
             with self._still_current(caller):
@@ -120,30 +120,33 @@ class ServerActor:
                 pulled = self._server.pull(caller.worker, *request)
             return to_host(pulled)
 
-    def claim_and_pull(self, caller: Caller, losses: list[float]) -> tuple[range, Tree]:
-        tickets = self.claim(caller, losses, 1)
+    def claim_and_pull(self, caller: Caller, steps: Steps) -> tuple[range, Tree]:
+        tickets = self.claim(caller, steps, 1)
         return tickets, self.pull(caller) if tickets else None
 
-    def push(self, caller: Caller, losses: list[float], push: Push) -> Reply:
+    def push(self, caller: Caller, steps: Steps, push: Push) -> Reply:
         with self._hearing(caller):
             with self._lock:
-                self._admit(caller, losses)
+                self._admit(caller, steps)
                 reply = self._server.push(push)
                 self._has_pushes = True
             return to_host(reply)
 
-    def leave(self, caller: Caller, losses: list[float]) -> None:
+    def leave(self, caller: Caller, steps: Steps) -> None:
         with self._hearing(caller), self._lock:
-            self._admit(caller, losses)
+            self._admit(caller, steps)
             self._budget.release(caller.worker)
             self._server.leave(caller.worker)
 
-    def poll(self, patience: float) -> tuple[list[Losses], Vitals]:
+    def stop(self) -> None:
+        self._budget.stop()
+
+    def poll(self, patience: float) -> tuple[list[Report], Vitals]:
         """The new losses, and when the workers were last heard."""
         reports = self._budget.drain(patience)
         return reports, self._pulses.vitals(self._has_pushes)
 
-    def snapshot(self, final: bool) -> tuple[list[Losses], Tree, Json]:
+    def snapshot(self, final: bool) -> tuple[list[Report], Tree, Json]:
         with self._lock:
             if final:
                 self._server.settle()
@@ -164,7 +167,7 @@ class RemoteLink:
 
         self._plan, self._server, self._get = plan, server, ray.get
         self._caller = Caller(worker, incarnation, 0)
-        self._losses: list[float] = []
+        self._steps = Steps()
         self._tickets: Iterator[int] = iter(())
         self._pulled: Tree = None
 
@@ -173,8 +176,8 @@ class RemoteLink:
         return self._caller
 
     def _call(self, method: Handle, *args: Tree) -> Tree:
-        losses, self._losses = self._losses, []
-        return self._get(method.remote(self._next_caller(), losses, *args))
+        steps, self._steps = to_host(self._steps), Steps()
+        return self._get(method.remote(self._next_caller(), steps, *args))
 
     def join(self) -> Start:
         return self._get(self._server.join.remote(self._next_caller()))
@@ -194,8 +197,8 @@ class RemoteLink:
         pulled, self._pulled = self._pulled, None
         return pulled or self._get(self._server.pull.remote(self._caller, *to_host(request)))
 
-    def report(self, loss: float) -> None:
-        self._losses.append(loss)
+    def report(self, steps: Steps) -> None:
+        self._steps = self._steps.then(steps)
 
     def push(self, push: Push) -> Reply:
         return self._call(self._server.push, to_host(push))
@@ -227,16 +230,19 @@ class WorkerActor:
         self._plan = self._plan or cast(Plan, ray.get(self._stored))
         return self._plan
 
-    def run(self, server: Handle, worker_id: int, incarnation: int) -> Metrics | None:
-        """Returns the worker's figures, or None if the server was lost."""
+    def run(
+        self, server: Handle, worker_id: int, incarnation: int, model_state: Tree
+    ) -> tuple[Metrics, Tree] | None:
+        """Returns the worker's figures and own state, or None if the server was lost."""
         plan = self._loaded()
         link = RemoteLink(plan, server, worker_id, incarnation)
         try:
             with settings.applied(self._settings):
                 worker = Worker(plan, link, worker_id, devices.device_for(0), link.join())
+                worker.model_state = model_state
                 worker.run(link)
                 worker.finish()
                 link.leave()
-                return worker.figures()
+                return worker.figures(), to_host(worker.own())
         except lost_errors():
             return None

@@ -53,7 +53,7 @@ class Supervisor:
 
     Attributes:
         server: The current server actor.
-        figures: What each worker that has ended returned.
+        ended: The figures and the own optimizer state of each worker that has ended.
     """
 
     def __init__(
@@ -61,9 +61,8 @@ class Supervisor:
     ) -> None:
         self._ray = running_ray()
         self._options = _actor_options(self._ray, resources, plan.workers)
-        job = dataclasses.replace(
-            plan.job, params=to_host(plan.job.params), frozen=to_host(plan.job.frozen)
-        )
+        arrays = ("params", "frozen", "model_state")
+        job = dataclasses.replace(plan.job, **{x: to_host(getattr(plan.job, x)) for x in arrays})
         self._plan = self._ray.put(dataclasses.replace(plan, job=job))
         self._settings = settings.current()
         self._patience = Patience(timeout)
@@ -72,7 +71,7 @@ class Supervisor:
         self._numbers = itertools.count(1)
         self._members: dict[int, _Member] = {}
         self.server: Handle = None
-        self.figures: list[Metrics] = []
+        self.ended: list[tuple[Metrics, Tree]] = []
         self.restarts = 0
 
     def __enter__(self) -> "Supervisor":
@@ -104,8 +103,9 @@ class Supervisor:
         self.call("start", *start)
         self._patience.saw_start(time.monotonic() - began)  # a worker has the same to load
 
-    def run_workers(self) -> None:
-        self.figures, self._last_up = [], time.monotonic()
+    def run_workers(self, model_states: list[Tree]) -> None:
+        """The caller keeps `model_states` up to date, for the workers that replace others."""
+        self.ended, self._last_up, self._model_states = [], time.monotonic(), model_states
         for worker in self._members:
             self._run_worker(worker)
 
@@ -142,7 +142,7 @@ class Supervisor:
     def _collect(self, worker: int, joined: bool) -> None:
         member = self._members[worker]
         try:
-            figures = self._ray.get(member.task)
+            ending = self._ray.get(member.task)
         except self._ray.exceptions.RayTaskError as error:
             error.add_note(f"Raised on worker {worker}.")
             raise
@@ -151,10 +151,10 @@ class Supervisor:
             if self._replace(worker, blame=joined or not member.was_spare):
                 raise RuntimeError(f"{self._verdict(worker, 'died')} Ray says: {error}") from error
             return
-        if figures is None:
+        if ending is None:
             raise ServerLost
         member.task = None
-        self.figures.append(figures)
+        self.ended.append(ending)
 
     def _replace_hung(self, worker: int, vitals: Vitals) -> None:
         pulse = vitals.pulses[worker]
@@ -195,7 +195,8 @@ class Supervisor:
     def _run_worker(self, worker: int) -> None:
         member, incarnation = self._members[worker], next(self._numbers)
         member.steps_at_start = self.call("replace", worker, incarnation)
-        member.task = member.actor.run.remote(self.server, worker, incarnation)
+        model_state = to_host(self._model_states[worker])
+        member.task = member.actor.run.remote(self.server, worker, incarnation, model_state)
 
     def _new_member(self, worker: int) -> _Member:
         if self._spare.actor:

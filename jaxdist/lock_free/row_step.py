@@ -1,6 +1,7 @@
 """A Hogwild step as reads and writes of numbered buffers, whatever memory holds those."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxdist import extras
 from jaxdist.base import trees
 from jaxdist.base.trees import Count, Leaf, Tree
 from jaxdist.clock import set_clock
@@ -59,10 +61,18 @@ class RowStep:
 
     def init(self, params: Tree) -> tuple[list[jax.Array], dict[int, jax.Array]]:
         """The shared state's buffers, and the private state."""
-        state = self._inner.init(params)
+        return self.split(self._inner.init(params))
+
+    def split(self, state: Tree) -> tuple[list[jax.Array], dict[int, jax.Array]]:
         leaves = jax.tree.leaves(trees.keep_dtypes(state, state))
         private = {i: leaf for i, leaf in enumerate(leaves) if i not in self._buffer_of}
         return [leaves[i] for i in self._buffer_of], private
+
+    def join(self, shared: list[Leaf], private: Values) -> Tree:
+        """The inverse of `split`."""
+        leaves = {**private, **dict(zip(self._buffer_of, shared, strict=True))}
+        state = jax.tree.unflatten(jax.tree.structure(self._state), map(leaves.get, sorted(leaves)))
+        return trees.keep_dtypes(state, self._state)
 
     def init_private(self, parameters: list[np.ndarray]) -> Values:
         params = jax.tree.unflatten(jax.tree.structure(self._like), parameters)
@@ -88,7 +98,9 @@ class RowStep:
         structure: Tree = jax.tree.structure(self._like)
         indices: dict[int, jax.Array] = {}
         if any(map(is_deferred, given)):
-            plan = self._lazy.plan(structure.unflatten(given), self._state, self._like, {})
+            plan = self._lazy.plan(
+                structure.unflatten(given), self._state, self._like, {**context.extra}
+            )
             for i in filter(lambda i: is_deferred(given[i]), range(len(given))):
                 indices[i], given[i] = plan.compact(given[i])
 
@@ -143,7 +155,10 @@ class RowStep:
         carry, values = memory.read(carry, self.reads(indices))
         inputs = [values[i].astype(like.dtype) for i, like in enumerate(self._leaves)]
         loss, grads = row_gradients(program, inputs, indices)
-        writes, private = self.writes(values, private, grads, context, clock)
+        writes, private = extras.offering(
+            {"value": loss},
+            lambda extra: self.writes(values, private, grads, replace(context, extra=extra), clock),
+        )
         return memory.write(carry, writes), private, loss
 
     def leaves_of(self, grads: Tree) -> list[Leaf]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jaxdist.asynchronous.budget import Steps
 from jaxdist.asynchronous.plan import Plan
 from jaxdist.asynchronous.roster import Metrics, Roster
 from jaxdist.asynchronous.worker import LocalTurns
@@ -33,6 +34,11 @@ class SharedMemory(Roster):
                 "Lock-free Hogwild has no versions or windows, so it takes no policy, accumulate "
                 "or skip_nonfinite. Leave them out, or use protocol='parameter_server'."
             )
+        if plan.job.has_aux or plan.job.model_state is not None:
+            raise ValueError(
+                "Lock-free Hogwild takes hundreds of steps in one call, and keeps only losses. "
+                "Leave has_aux and model_state out, or use protocol='parameter_server'."
+            )
         self.buffers = Buffers(plan.job.params)
 
     def model(self) -> Tree:
@@ -56,10 +62,10 @@ class LockFreeWorker:
         self.stepper = Stepper(memory.buffers, plan.rule, options, worker)
         self._plan, self._memory, self._id, self.stepper.steps = plan, memory, worker, steps
         self._loss = lambda params, batch, step: plan.job.loss(
-            params, batch, *plan.job.keys(worker, step)
-        )
+            params, None, batch, *plan.job.keys(worker, step)
+        )[0]
         self._wanted = 1
-        self.marks: dict[str, int] = {}
+        self.marks: dict[str, float] = {}
 
     @property
     def steps(self) -> int:
@@ -79,7 +85,7 @@ class LockFreeWorker:
             if not plan.job.tolerates_nonfinite:
                 for i in np.flatnonzero(~np.isfinite(losses)):
                     check_loss(self._id, first + int(i), losses[i])
-            budget.report(self._id, losses)
+            budget.report(self._id, Steps(losses))
             self._memory.pushes[self._id] += len(losses)
             budget.release(self._id)
             if time.perf_counter() - start < _SECONDS:

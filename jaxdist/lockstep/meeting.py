@@ -11,7 +11,7 @@ from jaxdist.base.shards import Spread
 from jaxdist.base.trees import Flag, Tree
 from jaxdist.codecs import wire
 from jaxdist.codecs.summing import AnyCodec
-from jaxdist.lockstep import sharded_sum
+from jaxdist.lockstep import sharded_sum, weights
 from jaxdist.rule import Context, Rule
 from jaxdist.state import Traffic
 
@@ -42,10 +42,13 @@ def meet(
     # The sum applies the codec, since low-rank factors and shards need collectives of their own.
     message, _ = exchange.offer(rule, None, params, part.update, part.center, None, context)
     _, contribution = exchange.absorb(rule, part.center, None, message, None, context)
+    if context.share is not None and not rule.weighs_itself:
+        contribution = weights.scaled(contribution, context.share)
     if rule.meets:  # else XLA recomputes it from a copy of the old center
         contribution = jax.lax.optimization_barrier(contribution)
     key = wire.key_for(context.step, context.worker)
     total, feedback = sharded_sum.total(method.codec, contribution, feedback, group, spread, key)
+    context = weights.agreed(context, method.axes)
     change, shared = exchange.close(
         rule, part.center, part.shared, total, group.size, context, early=early
     )

@@ -1,23 +1,25 @@
 """The kinds of step in lockstep: together, alone, and alone with the exchanges that are due."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxdist import exchange
 from jaxdist.base import trees
 from jaxdist.base.branching import branch
 from jaxdist.base.collectives import Group
 from jaxdist.base.shards import Spread, spread_of
 from jaxdist.base.trees import Flag, Tree
 from jaxdist.fragments import Fragments
-from jaxdist.lockstep import sharded_sum
+from jaxdist.lockstep import sharded_sum, weights
 from jaxdist.lockstep.meeting import Method, Part, meet
 from jaxdist.lockstep.turn import Turn
-from jaxdist.rule import Context
+from jaxdist.rule import Context, Rule
 from jaxdist.sparse import rows
-from jaxdist.state import Overlapping, RuleState, axes_within, find_states
+from jaxdist.state import Overlapping, RuleState, axes_within, find_states, holds_work
 
 
 def together(
@@ -34,23 +36,64 @@ def together(
 def periodic(
     method: Method, grads: Tree, state: RuleState, params: Tree, context: Context, flush: Flag
 ) -> tuple[Tree, RuleState]:
-    rule, spread = method.rule, _spread(method, state, grads, params)
+    rule = method.rule
+    step, stepped = _alone_or_warming_up(method, grads, _own(rule, state), params, context)
+    due = [rule.due(context.step, j) for j in range(Fragments.of(rule, params).count)]
+    warm = context.step > rule.warmup_steps
+    early = [flush is not False and flush & jnp.logical_not(now) & warm for now in due]
+    return _turns(method, step, state, stepped, params, context, (due, early, flush))
+
+
+def closing(
+    method: Method, state: RuleState, params: Tree, context: Context
+) -> tuple[Tree, RuleState]:
+    """After the step that `context` is of. The rule's inner optimizer closes, and does not step."""
+    rule, nothing = method.rule, jax.tree.map(jnp.zeros_like, params)
+    if rule.sync_every is None and holds_work(state.local):
+        return together(method, nothing, state, params, context)
+    if rule.sync_every is None:
+        context = weights.agreed(context, method.axes)
+        change, shared = exchange.close(rule, params, state.shared[0], nothing, 1, context)
+        return change, state._replace(shared=(shared,))
+    step, stepped, moved = nothing, _own(rule, state), jnp.bool(False)
+    if holds_work(stepped.local):
+        step, stepped = _alone_or_warming_up(method, nothing, stepped, params, context)
+        moves = jnp.array([(x != 0).any() for x in jax.tree.leaves(step)]).any()
+        moved = Group(axes_within(state)).sum(moves.astype(jnp.int32)) > 0
+    count, warm = Fragments.of(rule, params).count, context.step > rule.warmup_steps
+    early = [warm & (moved | jnp.logical_not(rule.due(context.step, j))) for j in range(count)]
+    return _turns(method, step, state, stepped, params, context, ([False] * count, early, True))
+
+
+def _own(rule: Rule, state: RuleState) -> RuleState:
+    return state._replace(local=state.local.own) if rule.overlap else state
+
+
+def _turns(
+    method: Method,
+    step: Tree,
+    before: RuleState,
+    state: RuleState,
+    params: Tree,
+    context: Context,
+    plan: tuple[Sequence[Flag], Sequence[Flag], Flag],
+) -> tuple[Tree, RuleState]:
+    """The exchanges that follow the rule's own `step`, which led from `before` to `state`."""
+    (due, early, flush), rule, spread = plan, method.rule, _spread(method, before, params, params)
     # Nested optimizers' axes count too: a vmap over any of them would batch the predicate.
     axes, fragments = axes_within(state), Fragments.of(rule, params)
-    local, move = state.local if rule.overlap else (state.local, None)
-    step, state = _alone_or_warming_up(method, grads, state._replace(local=local), params, context)
     # Tables take their step first, in place, so that an idle branch has nothing to do.
     update, center, traffic = rows.settle(step, params, like=step), state.center, state.traffic
-    due = [rule.due(context.step, j) for j in range(fragments.count)]
-    warm, shared, feedback = context.step > rule.warmup_steps, [*state.shared], [*state.feedback]
+    move = before.local.move if rule.overlap else None
+    shared, feedback = [*state.shared], [*state.feedback]
     for j in range(fragments.count):
-        early = flush is not False and flush & jnp.logical_not(due[j]) & warm
         # As under every driver, those that are due commit before those that are flushed.
-        commits = context.round + jnp.where(early, j + sum(due[j:]), sum(due[:j])).astype(jnp.int32)
+        ahead = jnp.where(early[j], sum(due) + sum(early[:j]), sum(due[:j]))
+        commits = context.round + ahead.astype(jnp.int32)
         turn = Turn(method, spread, axes, fragments, j, dataclasses.replace(context, round=commits))
         whole = Part(update, center, shared[j], feedback[j], traffic, move)
         update, center, shared[j], feedback[j], traffic, move = turn.take(
-            whole, step, params, due[j], early, flush
+            whole, step, params, due[j], early[j], flush
         )
     return update, state._replace(
         local=Overlapping(state.local, move) if rule.overlap else state.local,
@@ -64,7 +107,9 @@ def periodic(
 def _alone_or_warming_up(
     method: Method, grads: Tree, state: RuleState, params: Tree, context: Context
 ) -> tuple[Tree, RuleState]:
-    def alone(grads: Tree = grads, local: Tree = state.local) -> tuple[Tree, RuleState]:
+    def alone(
+        grads: Tree = grads, local: Tree = state.local, context: Context = context
+    ) -> tuple[Tree, RuleState]:
         update, local = method.rule.step(local, params, grads, context)
         local = trees.keep_dtypes(local, state.local)
         return trees.keep_dtypes(update, params), state._replace(local=local)
@@ -75,7 +120,9 @@ def _alone_or_warming_up(
         mean = trees.divide(total, group.size)
         # A noisy optimizer must draw alike on every worker now, and apart afterwards.
         local = trees.map_keys(lambda key: _first_workers_key(key, group), state.local)
-        update, new = alone(trees.keep_dtypes(mean, grads), local)
+        update, new = alone(
+            trees.keep_dtypes(mean, grads), local, weights.agreed(context, method.axes)
+        )
         return update, new._replace(
             local=trees.own_keys(new.local, context.worker),
             center=trees.widen(optax.apply_updates(params, update)),

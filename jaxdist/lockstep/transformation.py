@@ -2,16 +2,17 @@
 
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxdist.base import arguments, collectives, trees
 from jaxdist.base.abstract import also_abstract
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
-from jaxdist.base.trees import Flag, Tree
+from jaxdist.base.trees import Count, Flag, Tree
 from jaxdist.codecs import summing
 from jaxdist.codecs.summing import AnyCodec
 from jaxdist.fragments import Fragments
 from jaxdist.freezing import Frozen, freeze
-from jaxdist.lockstep import steps
+from jaxdist.lockstep import closing, steps, weights
 from jaxdist.lockstep.meeting import Method
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse import rows
@@ -36,8 +37,9 @@ def from_rule(
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optax transformation of a `Rule`.
 
-    Its `update` takes one argument of its own, `flush`: a boolean, the same on every worker, that
-    makes the step end in an exchange even if none is due. Other extra arguments reach the rule.
+    Its `update` takes two arguments of its own. `flush`, a boolean that all workers agree on,
+    makes the step end in an exchange even if none is due. `worker_weight` makes the mean over
+    workers a weighted one. Other extra arguments reach the rule; `commit` gets the mean `value`.
 
     Args:
         rule: The algorithm.
@@ -119,20 +121,35 @@ class Lockstep(Method):
         params: Tree | None = None,
         *,
         flush: Flag = False,
+        worker_weight: ArrayLike | None = None,
         **extra: Tree,
     ) -> tuple[Tree, RuleState]:
-        grads, group = updates, Group(self.axes)
-        self._check(grads, state, params, group)
+        if closing.is_asked(state):
+            return closing.answer(self, updates, state, params)
+        grads = updates
+        self._check(grads, state, params, Group(self.axes))
         extra = with_flush(extra, flush, (state.local, state.shared))
-        commits = state.traffic.exchanges[0].astype(jnp.int32)
-        commits -= jnp.minimum(state.step, self.rule.warmup_steps)
-        context = Context(state.step + 1, group.index(), group.size, extra, commits)
+        context = self._context(state, state.step + 1, extra)
+        if worker_weight is not None:
+            weight = weights.checked(worker_weight)
+            context = weights.weighed(self.rule, self.axes, state, context, weight)
+            grads = weights.silenced(grads, weight)
         if self.rule.sync_every is None:
             update, new = steps.together(self, grads, state, params, context)
         else:
             update, new = steps.periodic(self, grads, state, params, context, flush)
         update = trees.keep_dtypes(update, grads if params is None else params)
         return update, same_types(new._replace(step=state.step + 1), state)
+
+    def close(self, state: RuleState, params: Tree, extra: dict[str, Tree]) -> tuple[Tree, Tree]:
+        method = Method(self.rule.map_inner(closing.instead_of_step), self.axes, self.codec)
+        update, new = steps.closing(method, state, params, self._context(state, state.step, extra))
+        return trees.keep_dtypes(update, params), same_types(new, state)
+
+    def _context(self, state: RuleState, step: Count, extra: dict[str, Tree]) -> Context:
+        group, commits = Group(self.axes), state.traffic.exchanges[0].astype(jnp.int32)
+        commits = jnp.maximum(0, commits - jnp.minimum(state.step, self.rule.warmup_steps))
+        return Context(step, group.index(), group.size, extra, commits)
 
     def _check(self, grads: Tree, state: RuleState, params: Tree | None, group: Group) -> None:
         check_unstacked(state, RuleState, self.rule.name)

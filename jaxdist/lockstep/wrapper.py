@@ -10,6 +10,7 @@ from jaxdist.base.abstract import also_abstract
 from jaxdist.base.branching import branch
 from jaxdist.base.collectives import DEFAULT_AXIS
 from jaxdist.base.trees import Flag, Tree
+from jaxdist.lockstep import closing
 from jaxdist.sparse import rows
 from jaxdist.state import axes_within, find_states
 
@@ -27,6 +28,10 @@ class Wrapper:
 
     def update(self, updates: Tree, state: Tree, params: Tree | None = None, **extra: Tree) -> Tree:
         raise NotImplementedError
+
+    def close(self, state: Tree, params: Tree, extra: dict[str, Tree]) -> tuple[Tree, Tree]:
+        update, inner = closing.close(self.tx, state.inner, params, extra)
+        return update, state._replace(inner=inner)
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(also_abstract(self.init), self.update)

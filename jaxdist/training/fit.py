@@ -1,9 +1,10 @@
 """One call that trains a model across workers."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import optax
@@ -13,10 +14,12 @@ from jaxdist.base import arguments, meshes, trees
 from jaxdist.base.trees import Tree
 from jaxdist.data import BatchSource, batch_source
 from jaxdist.freezing import Split, thaw
+from jaxdist.iterables import Dealer
 from jaxdist.job import Job
 from jaxdist.sparse.program import Patterns, find_tables
 from jaxdist.staleness import StalenessPolicy
-from jaxdist.training import in_lockstep, on_ray, on_threads, optimizers, resuming
+from jaxdist.training import carrying, in_lockstep, on_ray, on_threads, optimizers, resuming
+from jaxdist.training.interruption import Interruption
 from jaxdist.training.progress import Progress
 from jaxdist.training.protocol import CommunicationProtocol
 from jaxdist.training.report import Reporter, Result, StepRecord
@@ -25,10 +28,10 @@ from jaxdist.workers import Workers, spread
 
 
 def fit(
-    loss_fn: Callable[..., jax.Array],
+    loss_fn: Callable[..., Tree],
     params: Tree,
     optimizer: optax.GradientTransformation,
-    data: Tree | BatchSource,
+    data: Tree | Iterable[Tree] | BatchSource,
     *,
     steps: int,
     workers: int | Workers | None = None,
@@ -45,19 +48,24 @@ def fit(
     engine: str = "threads",
     worker_resources: Mapping[str, float] | None = None,
     worker_timeout: float | None = None,
+    has_aux: bool = False,
+    model_state: Tree = None,
+    opt_state: Tree = None,
 ) -> Result:
     """Trains `params` on `data` with several workers.
 
-    The last step ends in an exchange, so no trailing work is lost. Models with mutable state,
-    such as batch norm, need a step of your own under `Workers.map`.
+    The last step ends in an exchange, so no trailing work is lost. An optimizer that takes
+    `value`, such as `reduce_on_plateau`, is given the loss.
 
     Args:
         loss_fn: `loss_fn(params, batch)`, or `loss_fn(params, batch, key)` if `key` is given,
-            returning a scalar.
+            returning a scalar. `has_aux` and `model_state` add to that.
         params: The initial parameters. They are copied, and stay valid.
         optimizer: One of jaxdist's, or a plain optax optimizer, which is made `synchronous`.
-        data: A tree of arrays, which is shuffled, split between workers and batched; or a function
-            `data(worker_id, start_step)` that returns an iterator of one worker's batches.
+        data: A tree of arrays, which is shuffled, split between workers and batched; a function
+            `data(worker_id, start_step)` that returns an iterator of one worker's batches; or any
+            other iterable of whole batches, which in lockstep are split between the workers and
+            otherwise handed out in turn. A list is a tree.
         steps: Steps per worker. Outside lockstep the workers share `steps` × their number, so a
             fast one takes more, and optax schedules follow that total ÷ their number.
         workers: A count or a `Workers`. The default is one a device.
@@ -77,6 +85,13 @@ def fit(
         worker_timeout: Seconds that a Ray worker may go without calling the server before it is
             replaced as hung, or `math.inf`. The limit grows if workers prove to need longer. By
             default it is ten times the longest that one has needed, and at least two minutes.
+        has_aux: Whether `loss_fn` returns `loss, aux`. The callback gets the workers' mean `aux`.
+        model_state: What the model changes itself, such as batch statistics and dropout keys. Each
+            worker keeps its own. `loss_fn(params, state, batch[, key])` then returns
+            `loss, new_state`, or with `has_aux`, `loss, (new_state, aux)`.
+        opt_state: A `Result.opt_state` to carry on from, or the state of the plain inner
+            optimizer. `steps` then counts further steps. Schedules, keys and the place in the
+            data go on from the state's step.
 
     Returns:
         The trained model, the optimizer's state, the losses and the metrics.
@@ -84,6 +99,8 @@ def fit(
     Raises:
         FloatingPointError: If the loss or the model stops being finite. A non-finite loss is let
             pass if the optimizer has `skip_nonfinite` or `optax.apply_if_finite` in it.
+        KeyboardInterrupt: On Ctrl-C, after saving to any `checkpoint_dir`. Its `result` is the run
+            so far. With a `checkpoint_dir`, SIGTERM does the same with `SystemExit`.
 
     Examples:
         >>> import jax.numpy as jnp, jaxdist, optax
@@ -131,13 +148,34 @@ def fit(
     if not context.empty:  # a step cannot close over arrays of that mesh, and threads have none
         key = meshes.off_mesh(key)
         params, frozen = (params, frozen) if lockstep else meshes.off_mesh((params, frozen))
-    job = Job(loss_fn, params, optimizer, batches, steps, key, tables, tolerant, split, frozen)
+        model_state = model_state if lockstep else meshes.off_mesh(model_state)
+    first_step = 0
+    if opt_state is not None:
+        with meshes.no_context():
+            opt_state, first_step = carrying.carried(optimizer, params, opt_state)
+            batches = carrying.placed(batches, opt_state, first_step, workers.size)
+            opt_state = opt_state if lockstep else carrying.of_one_worker(opt_state, params)
+    job = Job(
+        *(loss_fn, params, optimizer, batches, first_step + steps, key, tables, tolerant),
+        *(split, frozen, arguments.instance("has_aux", has_aux, bool)),
+        *(model_state, opt_state, first_step),
+    )
     plan = None if lockstep else Plan.of(job, workers.size, policy or StalenessPolicy())
+    if isinstance(batches, Dealer) and engine == "ray":
+        raise ValueError(
+            "An iterable stays in this process, and Ray's workers read their own data. Pass arrays "
+            "or a function data(worker_id, start_step)."
+        )
 
     if split and callback is not None:
         callback = _with_frozen(callback, lambda model: split.join(model, given))
 
-    with meshes.no_context(), Reporter(steps, progress, callback, context) as reporter:
+    with (
+        meshes.no_context(),
+        contextlib.closing(batches) if isinstance(batches, Dealer) else contextlib.nullcontext(),
+        Interruption(saves=checkpoint_dir is not None) as interruption,
+        Reporter(job.steps, progress, callback, context, interruption) as reporter,
+    ):
         checkpoints = None
         if checkpoint_dir is not None:
             checkpoints = Checkpoints(checkpoint_dir, checkpoint_every, lockstep, reporter)
@@ -155,8 +193,12 @@ def fit(
                     *resuming.with_server(run.plan, workers.devices, run), run
                 )
         check_model(result.params)
-    model = split.join(meshes.rehomed(result.params, context), given)
-    return dataclasses.replace(result, params=model)
+    model, model_state = meshes.rehomed((result.params, result.model_state), context)
+    result = dataclasses.replace(result, params=split.join(model, given), model_state=model_state)
+    if interruption.error:
+        interruption.error.result = result  # type: ignore[attr-defined]
+        raise interruption.error
+    return result
 
 
 def _with_frozen(

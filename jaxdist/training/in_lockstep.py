@@ -1,132 +1,208 @@
 """`fit` under the synchronous protocol."""
 
-import array
 import functools
 import itertools
-import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist.base import abstract, meshes, processes, trees
+from jaxdist import extras
+from jaxdist.base import abstract, meshes, trees
 from jaxdist.base.collectives import DEFAULT_AXIS, Group
 from jaxdist.base.trees import Tree
 from jaxdist.checkpoint import resize
 from jaxdist.checkpoint.stored import Stored
-from jaxdist.inspection import eval_params, metrics
-from jaxdist.job import Job, check_loss
-from jaxdist.state import find_states
-from jaxdist.training.report import Reporter, Result
+from jaxdist.inspection import eval_params, evaluation_point, merged, metrics
+from jaxdist.job import Job
+from jaxdist.lockstep import closing
+from jaxdist.state import find_states, holds_work
+from jaxdist.training import carrying, optimizers
+from jaxdist.training.feeding import Feed
+from jaxdist.training.losses import SLOTS, Losses
+from jaxdist.training.report import Reporter, Result, Views
 from jaxdist.training.saving import Checkpoints, check_model
 from jaxdist.workers import Workers
 
 _END = object()
 
 
+class _State(NamedTuple):
+    params: Tree
+    opt_state: Tree
+    model_state: Tree
+    taken: jax.Array
+
+
 def train(
     job: Job, workers: Workers, reporter: Reporter, checkpoints: Checkpoints | None
 ) -> Result:
-    step_fn = workers.map(functools.partial(_step, job, workers))
-    stored, start, batches = _starting_point(job, workers, checkpoints)
-    state = (*_first_state(job, workers, stored), workers.replicate(start))
+    feed, interruption = Feed(job, workers), reporter.interruption
+    step_fn = workers.map(functools.partial(_step, job, workers, feed)).lean  # type: ignore[attr-defined]
+    stored, start, batches = _starting_point(job, workers, feed, checkpoints)
+    state = _State._make((*_first_state(job, workers, stored), workers.replicate(start)))
     is_last = {flag: workers.place(np.full(len(workers.local), flag)) for flag in (False, True)}
     frozen = workers.replicate(job.frozen) if job.split else None
-    own_losses = array.array("d")
+    ring = workers.replicate(np.zeros(SLOTS))
+    views = Views(
+        lambda: evaluation_point(state.opt_state, eval_params(state.opt_state, state.params)),
+        lambda: metrics(state.opt_state),
+        lambda: merged(state.model_state),
+    )
+    losses = Losses(job, workers, reporter, views, start)
 
-    def read(step: int, stacked_losses: jax.Array) -> None:
-        losses = processes.local_part(stacked_losses).tolist()
-        if not job.tolerates_nonfinite:
-            for worker, loss in zip(workers.local, losses, strict=True):
-                check_loss(worker, step, loss)
-        own_losses.extend(losses)
-        mean = sum(losses) / len(losses)
-        reporter.finish_step(
-            step, mean, lambda: eval_params(state[1], state[0]), lambda: metrics(state[1])
-        )
-
-    def collect() -> None:
-        # Not on every step: across processes it is a collective, which a local step must not need.
-        table = np.array(own_losses).reshape(-1, len(workers.local))
-        table = processes.join_columns(table, workers.local, workers.size)
-        reporter.add_losses(np.tile(np.arange(workers.size), len(table)), table.ravel())
-        del own_losses[:]
-
-    def save(step: int, state: Tree) -> None:
+    def save(step: int, state: _State) -> None:
         assert checkpoints is not None
-        collect()
-        check_model(state[0])
+        losses.collect()
+        check_model(state.params)
+        own = {} if job.model_state is None else {"model_state": state.model_state}
         facts = {"step": step, "workers": workers.size}
-        checkpoints.write([step] * workers.size, {"state": state[:2]}, facts)
+        checkpoints.write([step] * workers.size, {"state": state[:2], **own}, facts)
 
-    # Reading a loss one step late keeps the devices busy, but a callback must see its own step.
-    lag = int(reporter.callback is None)
-    unread: list[tuple[int, jax.Array]] = []
-    for step, (batch, following) in enumerate(itertools.pairwise(batches), start + 1):
-        last, unflushed = following is _END, None
+    batch, following, every = next(batches), next(batches), checkpoints and checkpoints.every
+    for step in itertools.count(start + 1):
+        last, before, unflushed, failure = following is _END, ring, None, None
         if checkpoints and last:
             # The same call resumes from before this step; a longer one from after it, unflushed.
-            while unread:
-                read(*unread.pop(0))
+            losses.read(step - 1, ring)
             save(step - 1, state)
-            unflushed, _ = step_fn(jax.tree.map(jnp.copy, state), batch, is_last[False], frozen)
-        state, losses = step_fn(state, batch, is_last[last], frozen)
-        due = checkpoints and (last or (checkpoints.every and step % checkpoints.every == 0))
-        unread.append((step, losses))
-        while len(unread) > (0 if last or due else lag):
-            read(*unread.pop(0))
-        if due:
+            unflushed, *_ = step_fn(
+                jax.tree.map(jnp.copy, state), ring, batch, is_last[False], frozen
+            )
+        state, ring, aux = step_fn(state, ring, batch, is_last[last], frozen)
+        interruption.holding = True
+        try:  # while the devices work
+            batch, following = (
+                following,
+                last or interruption.error or interruption.call(next, batches),
+            )
+        except Exception as error:
+            failure = error
+        due = last or (every and step % every == 0)
+        if due or reporter.callback:
+            losses.read(step, ring, aux)
+        else:
+            losses.keep_up(step - 1, before)
+        stops = not last and (interruption.is_due(step) or reporter.stopped)
+        if stops:
+            losses.read(step, ring)
+        if checkpoints and (due or stops):
             save(step, unflushed or state)
+        if stops and holds_work(state.opt_state):
+            state = workers.map(functools.partial(_close, job))(state, ring)
+        if last or stops:
+            break
+        if failure:
+            raise failure
 
-    collect()
-    params, opt_state, _ = state
-    return reporter.result(eval_params(opt_state, params), opt_state, metrics(opt_state))
+    losses.collect()
+    model = eval_params(state.opt_state, state.params)
+    return reporter.result(model, state.opt_state, views.metrics(), views.model_state())
 
 
 def _starting_point(
-    job: Job, workers: Workers, checkpoints: Checkpoints | None
+    job: Job, workers: Workers, feed: Feed, checkpoints: Checkpoints | None
 ) -> tuple[Stored | None, int, Iterator[Tree]]:
     """The latest checkpoint that a batch follows, since a run must end in a step to be closed."""
-    usable = checkpoints.usable(job.steps, below=job.steps) if checkpoints else iter(())
+    usable = checkpoints.usable(job, 1, below=job.steps) if checkpoints else iter(())
     for stored in itertools.chain([next(usable, None)], usable):
-        start = stored.facts["step"] if stored else 0
+        start = stored.facts["step"] if stored else job.first_step
         resumed = checkpoints.resume(job, stored, [start] * workers.size) if checkpoints else job
-        batches = _stacked_batches(resumed, workers, start)
+        batches = feed.starting_at(resumed, start)
         if (first := next(batches, _END)) is not _END:
             return stored, start, itertools.chain([first], batches, [_END])
     raise ValueError(
         f"A worker ran out of data after {start} of {job.steps} steps. "
-        "data(worker_id, start_step) must yield more."
+        "data, or data(worker_id, start_step), must yield more."
     )
 
 
 def _first_state(job: Job, workers: Workers, stored: Stored | None) -> Tree:
-    if not stored:
-        return workers.replicate((job.params, job.optimizer.init(job.params)))
+    if stored:
+        return _read(job, workers, stored)
+    model_state = _dealt(job.model_state, workers)
+    if job.opt_state is None:
+        return *workers.replicate((job.params, job.optimizer.init(job.params))), model_state
+    if not (first := find_states(job.opt_state)[0]).stacked:
+        params, opt_state = workers.replicate((job.params, job.opt_state))
+    else:
+        params, opt_state = workers.replicate(job.params), job.opt_state
+        if (count := len(first.leaves["step",])) != workers.size:
+            stacked = jax.tree.map(lambda x: jnp.stack([jnp.asarray(x)] * count), job.params)
+            _, opt_state = resize(stacked, opt_state, workers)
+        places = jax.tree.map(lambda x: x.sharding, _like(job, workers)[1])
+        opt_state = jax.tree.map(jnp.copy, jax.device_put(opt_state, places))
+    return params, carrying.centered(opt_state, params), model_state
+
+
+def _like(job: Job, workers: Workers) -> Tree:
     params = jax.tree.map(abstract.described, job.params)
-    like = workers.replicate((params, abstract.also_abstract(job.optimizer.init)(params)))
+    return workers.replicate((params, abstract.also_abstract(job.optimizer.init)(params)))
+
+
+def _read(job: Job, workers: Workers, stored: Stored) -> Tree:
+    like, model_state = _like(job, workers), _dealt(job.model_state, workers)
     if (count := stored.facts["workers"]) == workers.size:
-        return stored.read("state", like)
+        return *stored.read("state", like), stored.read("model_state", model_state)
 
     def recounted(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         shape = (count, *leaf.shape[1:])
         spec = meshes.fitted(leaf.sharding.spec, shape, workers.mesh)
-        return leaf.update(shape=shape, sharding=jax.NamedSharding(workers.mesh, spec))
+        return jax.ShapeDtypeStruct(
+            shape, leaf.dtype, sharding=jax.NamedSharding(workers.mesh, spec)
+        )
 
     params, opt_state = stored.read("state", jax.tree.map(recounted, like))
-    return resize(params, opt_state, workers)
+    model_state = merged(stored.read("model_state", jax.tree.map(recounted, model_state)))
+    return *resize(params, opt_state, workers), _dealt(model_state, workers)
+
+
+def _dealt(model_state: Tree, workers: Workers) -> Tree:
+    keys = meshes.off_mesh([x for x in jax.tree.leaves(model_state) if trees.is_key(x)])
+
+    def with_own_keys(state: Tree) -> Tree:
+        own = iter(Job.own_state(keys, Group((DEFAULT_AXIS,)).index()))
+        return trees.map_keys(lambda _: next(own), state)
+
+    stacked = workers.replicate(model_state) if jax.tree.leaves(model_state) else model_state
+    return workers.map(with_own_keys)(stacked) if keys else stacked
 
 
 def _step(
-    job: Job, workers: Workers, state: Tree, batch: Tree, is_last: jax.Array, frozen: Tree
-) -> tuple[Tree, jax.Array]:
-    (params, opt_state, taken), job = state, job.with_frozen(frozen)
+    job: Job,
+    workers: Workers,
+    feed: Feed,
+    state: _State,
+    ring: jax.Array,
+    batches: Tree,
+    is_last: jax.Array,
+    frozen: Tree,
+) -> tuple[_State, jax.Array, Tree]:
+    (params, opt_state, model_state, taken), job = state, job.with_frozen(frozen)
     _check_connected(opt_state, workers)
-    loss, grads = job.loss_and_grads(params, batch, Group((DEFAULT_AXIS,)).index(), taken)
-    updates, opt_state = job.optimizer.update(grads, opt_state, params, flush=is_last)
-    return (optax.apply_updates(params, updates), opt_state, taken + 1), trees.widen(loss)
+    request = model_state, feed.pick(batches, taken), Group((DEFAULT_AXIS,)).index(), taken
+    (loss, (model_state, aux)), grads = job.loss_and_grads(params, *request)
+    updates, opt_state = extras.offering(
+        optimizers.extra_for(job.optimizer, loss),
+        lambda extra: job.optimizer.update(grads, opt_state, params, flush=is_last, **extra),
+    )
+    ring = jnp.where(jnp.arange(SLOTS) == taken % SLOTS, loss.astype(ring.dtype), ring)
+    return (
+        _State(optax.apply_updates(params, updates), opt_state, model_state, taken + 1),
+        ring,
+        aux,
+    )
+
+
+def _close(job: Job, state: _State, ring: jax.Array) -> _State:
+    updates, opt_state = extras.offering(
+        optimizers.extra_for(job.optimizer, ring[(state.taken - 1) % SLOTS]),
+        functools.partial(closing.close, job.optimizer, state.opt_state, state.params),
+    )
+    return state._replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
 
 
 def _check_connected(opt_state: Tree, workers: Workers) -> None:
@@ -136,33 +212,3 @@ def _check_connected(opt_state: Tree, workers: Workers) -> None:
             f"The optimizer communicates over axis_name={axes or None}, which does not span the "
             f"{workers.size} workers, so they would train apart. Leave axis_name at its default."
         )
-
-
-def _stacked_batches(job: Job, workers: Workers, start: int) -> Iterator[Tree]:
-    streams = {worker: iter(job.batches(worker, start)) for worker in workers.local}
-    for step in range(start, job.steps):
-        batches = []
-        for worker, stream in streams.items():
-            try:
-                batches.append(next(stream))
-            except StopIteration:
-                message = f"Worker {worker} ran out of data after {step} of {job.steps} steps."
-                if len(streams) < workers.size:  # other processes would not know
-                    raise ValueError(
-                        f"{message} data(worker_id, start_step) must yield more."
-                    ) from None
-                if step > start:
-                    warnings.warn(f"{message} In lockstep that ends the run for all.", stacklevel=4)
-                return
-            except Exception as error:
-                error.add_note(f"Raised on worker {worker}, at its step {step + 1}.")
-                raise
-        try:
-            stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
-        except ValueError as error:
-            shapes = [jax.tree.map(np.shape, batch) for batch in batches]
-            raise ValueError(
-                f"The workers' batches differ at step {step + 1}: {shapes}. In lockstep they must "
-                "have the same shapes: drop or pad short batches."
-            ) from error
-        yield workers.place(stacked)

@@ -1,5 +1,7 @@
 """`fit` under the parameter-server protocol, with the server and the workers as Ray actors."""
 
+import math
+import time
 from collections.abc import Mapping
 
 import jax
@@ -13,6 +15,8 @@ from jaxdist.training.progress import Progress
 from jaxdist.training.report import Result
 
 _POLL_SECONDS = 0.1
+# How long workers get, after a signal, to hand in what they hold.
+_INTERRUPT_GRACE, _SAVING_GRACE = 1.5, 15.0
 
 
 def train(
@@ -29,9 +33,11 @@ def train(
                 if progress.checkpoints:
                     progress.rewind()
                 failures = 1 if sum(progress.done) > started_at else failures + 1
-                if not progress.stored or failures >= MAX_FAILURES:
+                if not progress.checkpoints or failures >= MAX_FAILURES:
                     cause = (
-                        "keeps dying" if progress.stored else "needs checkpoint_dir to come back"
+                        "keeps dying"
+                        if progress.checkpoints
+                        else "needs checkpoint_dir to come back"
                     )
                     raise RuntimeError(
                         f"The parameter server died after {reached} worker-steps, and {cause}."
@@ -59,15 +65,22 @@ def _serve(actors: Supervisor, progress: Progress, faults: dict[str, int]) -> Re
     actors.new_server(progress.total, progress.done, progress.backlog, saved)
     if progress.checkpoints and not stored:
         snapshot(final=False)
-    actors.run_workers()
-    while actors.is_running():
+    actors.run_workers(progress.model_states)
+    progress.interruption.holding, deadline = True, math.inf
+    while actors.is_running() and time.monotonic() < deadline:
         reports, vitals = actors.call("poll", _POLL_SECONDS)
         progress.add(reports)
         progress.announce(model, lambda: actors.call("metrics"))
-        if progress.checkpoint_is_due():
+        if progress.is_ending:
+            actors.call("stop")
+        elif progress.checkpoint_is_due():
             snapshot(final=False)
-        actors.supervise(vitals, progress.total - sum(progress.done))
+        if progress.interruption.error:
+            grace = _SAVING_GRACE if progress.checkpoints else _INTERRUPT_GRACE
+            deadline = min(deadline, time.monotonic() + grace)
+        actors.supervise(vitals, 0 if progress.is_ending else progress.total - sum(progress.done))
     arrays = jax.tree.map(jax.numpy.array, snapshot(final=True))
     progress.announce(model, lambda: actors.call("metrics"))
-    figures = {**actors.call("metrics"), **merge_figures(actors.figures), **faults}
-    return progress.result(model(), arrays, {**figures, "worker_restarts": actors.restarts})
+    figures = merge_figures([figures for figures, _ in actors.ended])
+    figures = {**actors.call("metrics"), **figures, **faults, "worker_restarts": actors.restarts}
+    return progress.result(model(), arrays, figures, [own for _, own in actors.ended])

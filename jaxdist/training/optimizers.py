@@ -5,7 +5,10 @@ import dataclasses
 import jax
 import optax
 
+from jaxdist import extras
 from jaxdist.algorithms.synchronous import synchronous
+from jaxdist.base import trees
+from jaxdist.base.collectives import DEFAULT_AXIS
 from jaxdist.base.trees import Tree
 from jaxdist.lockstep.transformation import Lockstep, driver_of, from_rule
 from jaxdist.lockstep.wrapper import Wrapper
@@ -46,3 +49,11 @@ def skips_nonfinite(optimizer: optax.GradientTransformation, params: Tree) -> bo
     return any(found.method == "skip_nonfinite" for found in find_states(state)) or any(
         isinstance(node, optax.ApplyIfFiniteState) for node in nodes
     )
+
+
+def extra_for(optimizer: optax.GradientTransformation, loss: jax.Array) -> dict[str, Tree]:
+    """A rule averages the loss where it has to. What optax puts around one must agree."""
+    while isinstance(driver := driver_of(optimizer), Wrapper):
+        optimizer = driver.tx
+    own = isinstance(driver, Lockstep)
+    return {"value": trees.widen(loss) if own else extras.mean_value(loss, (DEFAULT_AXIS,))}

@@ -6,6 +6,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from numpy.typing import ArrayLike
 from jaxdist.asynchronous.roster import Metrics
 from jaxdist.base import meshes
 from jaxdist.base.trees import Tree
+from jaxdist.inspection import evaluation_point
+from jaxdist.training.interruption import Interruption
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,11 +25,12 @@ class Result:
 
     Attributes:
         params: The model to evaluate, without a worker axis.
-        opt_state: The optimizer's state: in lockstep, stacked over workers; otherwise, the
-            part that the workers share.
+        opt_state: The optimizer's state: in lockstep, stacked over workers; otherwise what they
+            share, and the consensus of their own. `fit` can carry on from it.
         losses: The training loss of every step of every worker, in the order taken.
         loss_workers: The worker that each loss came from.
         metrics: What `jaxdist.metrics` reports, and what the protocol adds.
+        model_state: The consensus of the workers' model states, if `fit` was given one.
 
     Examples:
         >>> import jaxdist, numpy as np, optax
@@ -41,6 +45,11 @@ class Result:
     losses: np.ndarray
     loss_workers: np.ndarray
     metrics: Metrics
+    model_state: Tree = None
+
+    def eval_params(self) -> Tree:
+        """`params`, or for a schedule-free optimizer, the other point that it is evaluated at."""
+        return evaluation_point(self.opt_state, self.params)
 
     def __repr__(self) -> str:
         return f"Result({len(self.losses)} losses, metrics={self.metrics})"
@@ -56,6 +65,10 @@ class StepRecord:
         seconds: Time since the run began.
         eval_params: Call it, within the callback, for the model to evaluate now.
         metrics: Call it, within the callback, for the optimizer's counters.
+        aux: With `has_aux`, the mean of what `loss_fn` returned, over the same workers as `loss`.
+        model_state: Call it, within the callback, for the consensus of the model states.
+        stop: Call it, within the callback, to end the run as if this were its last step. Outside
+            lockstep the few steps that are under way still finish.
 
     Examples:
         >>> import jaxdist, numpy as np, optax
@@ -71,10 +84,31 @@ class StepRecord:
     seconds: float
     eval_params: Callable[[], Tree] = dataclasses.field(repr=False)
     metrics: Callable[[], Metrics] = dataclasses.field(repr=False)
+    aux: Tree = None
+    model_state: Callable[[], Tree] = dataclasses.field(default=type(None), repr=False)
+    stop: Callable[[], None] = dataclasses.field(default=type(None), repr=False)
+
+
+class Views(NamedTuple):
+    """The run as it is at the time of the call."""
+
+    eval_params: Callable[[], Tree]
+    metrics: Callable[[], Metrics]
+    model_state: Callable[[], Tree]
+
+
+def mean_aux(stacked: Tree) -> Tree:
+    """Over the workers' axis, on the host. Scalars become Python floats."""
+    means = jax.tree.map(lambda x: np.mean(x, 0, np.promote_types(x.dtype, float)), stacked)
+    return jax.tree.map(lambda x: x if x.shape else x.item(), means)
 
 
 class Reporter:
-    """Keeps the losses, and feeds the progress bar and the callback, which runs under `mesh`."""
+    """Keeps the losses, and feeds the progress bar and the callback, which runs under `mesh`.
+
+    Attributes:
+        stopped: Whether the callback has asked for the run to end.
+    """
 
     def __init__(
         self,
@@ -82,6 +116,7 @@ class Reporter:
         progress: bool | None,
         callback: Callable[[StepRecord], object] | None,
         mesh: jax.sharding.Mesh,
+        interruption: Interruption,
     ) -> None:
         from tqdm import auto, std  # on import it may warn about a notebook's widgets
 
@@ -93,7 +128,8 @@ class Reporter:
         # tqdm's monitor thread would outlive the run.
         bar = type("Bar", (auto.tqdm if progress else std.tqdm,), {"monitor_interval": 0})
         self._bar = bar(total=steps, unit="step", leave=False, disable=not progress)
-        self.callback, self._mesh = callback, mesh
+        self.callback, self._mesh, self.interruption = callback, mesh, interruption
+        self.stopped, self._latest = False, 0
         self._start = time.perf_counter()
         self.losses, self._loss_workers = array.array("d"), array.array("i")
 
@@ -114,23 +150,48 @@ class Reporter:
         del self.losses[:], self._loss_workers[:]
         self.add_losses(history["workers"], history["losses"])
 
-    def finish_step(
-        self,
-        step: int,
-        loss: float,
-        eval_params: Callable[[], Tree],
-        metrics: Callable[[], Metrics],
-    ) -> None:
+    @property
+    def is_ending(self) -> bool:
+        return self.stopped or self.interruption.error is not None
+
+    def finish_step(self, step: int, loss: float, aux: Tree, views: Views) -> None:
         if not self._bar.disable:
             self._bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
             self._bar.update(step - self._bar.n)
-        if self.callback is not None:
-            seconds = time.perf_counter() - self._start
-            model = functools.partial(meshes.apart_from_context, lambda _: eval_params(), None)
-            with meshes.no_context() if self._mesh.empty else jax.set_mesh(self._mesh):
-                self.callback(StepRecord(step, loss, seconds, model, metrics))
+        self._latest = step
+        if self.callback is None or self.stopped:
+            return
 
-    def result(self, params: Tree, opt_state: Tree, metrics: Metrics) -> Result:
-        return Result(
-            params, opt_state, np.array(self.losses), np.array(self._loss_workers), metrics
+        def now(view: Callable[[], Tree], placed: bool = True) -> Tree:
+            if step != self._latest:
+                raise ValueError(
+                    f"This is the record of step {step}, but the run has gone on to step "
+                    f"{self._latest}. Call its functions within the callback, and keep the results."
+                )
+            return meshes.apart_from_context(lambda _: view(), None) if placed else view()
+
+        record = StepRecord(
+            step,
+            loss,
+            time.perf_counter() - self._start,
+            functools.partial(now, views.eval_params),
+            functools.partial(now, views.metrics, False),
+            aux,
+            functools.partial(now, views.model_state),
+            self._stop,
         )
+        with meshes.no_context() if self._mesh.empty else jax.set_mesh(self._mesh):
+            self.interruption.call(self.callback, record)
+
+    def _stop(self) -> None:
+        if jax.process_count() > 1:
+            raise ValueError(
+                "stop() cannot be used under jax.distributed: each process has its own callback, "
+                "and one that stopped alone would leave the others waiting. Train in stages, each "
+                "carrying on from the last Result.opt_state, and decide between them."
+            )
+        self.stopped = True
+
+    def result(self, params: Tree, opt_state: Tree, metrics: Metrics, model_state: Tree) -> Result:
+        losses, workers = np.array(self.losses), np.array(self._loss_workers)
+        return Result(params, opt_state, losses, workers, metrics, model_state)

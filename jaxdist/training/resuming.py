@@ -1,7 +1,6 @@
 """Starting the workers outside lockstep, afresh or from a checkpoint of any number of them."""
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 
 import jax
@@ -13,6 +12,7 @@ from jaxdist.base import devices, trees
 from jaxdist.base.trees import Json, Tree
 from jaxdist.checkpoint.resizing import scale_progress
 from jaxdist.checkpoint.stored import Stored
+from jaxdist.iterables import Dealer
 from jaxdist.lock_free.worker import LockFreeWorker, SharedMemory
 from jaxdist.rule import LockFree
 from jaxdist.staleness import StalenessPolicy
@@ -33,11 +33,15 @@ def with_server(
         _load(server, before.arrays(), before.books())
         workers = _workers(plan, server, homes, progress.done)
         if stored.has("workers"):
-            merged = _merged(plan, stack([worker.state() for worker in former]), len(former))
+            merged = _merged(
+                plan, devices.stack([worker.state() for worker in former]), len(former)
+            )
             closed = all(worker.marks.get("closed") == worker.steps for worker in former)
             for i, worker in enumerate(workers):
                 worker.marks["closed" if closed else "merged"] = worker.steps
                 worker.load({**merged, "local": trees.own_keys(merged["local"], i)})
+    for worker, model_state in zip(workers, progress.model_states, strict=True):
+        worker.model_state = model_state
     return server, workers
 
 
@@ -55,7 +59,17 @@ def lock_free(
 ) -> tuple[SharedMemory, list[LockFreeWorker]]:
     memory = SharedMemory(plan)  # its workers create the shared state that a checkpoint then fills
     workers = [LockFreeWorker(plan, memory, options, *entry) for entry in enumerate(progress.done)]
+    if progress.checkpoints and isinstance(plan.job.batches, Dealer):
+        raise ValueError(
+            "Lock-free workers read many batches at a time, so no checkpoint could tell its place "
+            "in an iterable. Pass arrays or a function data(worker_id, start_step)."
+        )
     if not (stored := progress.stored):
+        if plan.carried:
+            row_state, private = workers[0].stepper.row_step.split(plan.carried.local)
+            _load(memory, memory.arrays() | {"row_state": row_state}, plan.carried_books())
+            for i, worker in enumerate(workers):
+                worker.load(trees.own_keys(private, i))
         return memory, workers
     like, own, count = memory.arrays(), workers[0].state()["local"], len(steps_done(stored))
     # In format 1, each worker had its own state of a 0-d parameter.
@@ -69,14 +83,11 @@ def lock_free(
             arrays["row_state"].insert(n, trees.consensus(states.pop(place)))
         for i, worker in enumerate(workers):
             same = count == plan.workers
-            worker.load(_row(states, i) if same else trees.own_keys(trees.merge_workers(states), i))
+            worker.load(
+                trees.row(states, i) if same else trees.own_keys(trees.merge_workers(states), i)
+            )
     _load(memory, arrays, stored.facts["books"])
     return memory, workers
-
-
-def stack(states: list[Tree]) -> Tree:
-    together = devices.to_device(states, devices.device_for(0))
-    return jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *together)
 
 
 def _former_run(
@@ -97,7 +108,7 @@ def _as_stored(
     if workers and stored and stored.has("workers"):
         states = stored.read("workers", stacked_like(workers[0].state(), len(done)))
         for i, worker in enumerate(workers):
-            worker.load(_row(states, i))
+            worker.load(trees.row(states, i))
         for worker, marks in zip(workers, stored.facts["books"].get("marks", ()), strict=False):
             worker.marks = dict(marks)
     return server, workers
@@ -127,7 +138,3 @@ def _merged(plan: Plan, states: Tree, before: int) -> dict[str, Tree]:
 def _load(center: Server | SharedMemory, arrays: dict[str, Tree], books: Json) -> None:
     center.load_arrays(arrays)
     center.load_books(books)
-
-
-def _row(stacked: Tree, worker: int) -> Tree:
-    return jax.tree.map(operator.itemgetter(worker), stacked)

@@ -34,8 +34,8 @@ class Checkpoints:
         self.legs: list[Leg] = []
         self._written: set[int] = set()
 
-    def usable(self, up_to: int, *, below: int | None = None) -> Iterator[Stored]:
-        """Those to resume from, the best first. None in the folder may be past `up_to`."""
+    def usable(self, job: Job, a_step: int, *, below: int | None = None) -> Iterator[Stored]:
+        """Those to resume from, the best first. Their numbers go up by `a_step` a step of `job`."""
         if not (numbers := self._series.numbers()):
             return
         newest = self._series.open(numbers[-1])
@@ -46,11 +46,13 @@ class Checkpoints:
                 "protocol cannot resume from it. Use the same protocol, or another checkpoint_dir."
             )
         usable = [number for number in numbers if below is None or number < below]
-        if numbers[-1] > up_to or not usable:
+        if numbers[-1] > job.steps * a_step or not (usable or job.opt_state is not None):
             raise ValueError(
                 f"{newest.name} is at or past the end of this run. Raise steps to train on, or "
                 "use another checkpoint_dir."
             )
+        if job.opt_state is not None:  # it stands for the run up to there
+            usable = [number for number in usable if number > job.first_step * a_step]
         yield from map(self._series.open, reversed(usable))
 
     def resume(self, job: Job, stored: Stored | None, done: list[int]) -> Job:
@@ -60,7 +62,10 @@ class Checkpoints:
         """
         arrays = job.batches if isinstance(job.batches, ArrayBatches) else None
         size, self.legs = arrays.batch_size if arrays else None, []
-        if stored:
+        if not stored:
+            self._reporter.load({"losses": np.zeros(0), "workers": np.zeros(0)})
+            self.legs = [*arrays.legs] if arrays else []
+        else:
             count, was = stored.facts["losses"], steps_done(stored)
             like = {"losses": np.zeros(count), "workers": np.zeros(count, np.int32)}
             self._reporter.load(stored.read("history", like))

@@ -49,6 +49,8 @@ def map_step(layout: Layout, step: Callable[..., Tree], donate: bool) -> Callabl
         return call(False, *args, **kwargs)
 
     run.__dict__["lower"] = functools.partial(call, True)
+    # For a loop of jaxdist's own, outside any trace or mesh: no Python between it and jit.
+    run.__dict__["lean"] = run if layout.model_axes else functools.partial(own, ())
     return run
 
 

@@ -19,6 +19,7 @@ import support
 
 import jaxdist
 from jaxdist import codecs
+from jaxdist.asynchronous.budget import Steps
 from jaxdist.asynchronous.plan import Plan
 from jaxdist.asynchronous.server import Push
 from jaxdist.cluster import patience, spare
@@ -72,28 +73,28 @@ def plain_server(workers, **policy):
 def test_a_repeated_or_outdated_call_changes_nothing():
     server = plain_server(1)
     server.replace(0, 1)
-    server.claim(Caller(0, 1, 1), [], 3)
-    server.push(Caller(0, 1, 2), [0.5], Push(0, 1, 0, 1.0))
+    server.claim(Caller(0, 1, 1), Steps(), 3)
+    server.push(Caller(0, 1, 2), Steps([0.5]), Push(0, 1, 0, 1.0))
     with pytest.raises(Dismissed):
-        server.push(Caller(0, 1, 2), [0.5], Push(0, 1, 0, 1.0))
+        server.push(Caller(0, 1, 2), Steps([0.5]), Push(0, 1, 0, 1.0))
     assert server.replace(0, 2) == 1
     with pytest.raises(Dismissed):
-        server.push(Caller(0, 1, 3), [0.5], Push(0, 1, 0, 1.0))
-    assert (server.model(), server.claim(Caller(0, 2, 1), [], 99)) == (-1, range(1, 9))
+        server.push(Caller(0, 1, 3), Steps([0.5]), Push(0, 1, 0, 1.0))
+    assert (server.model(), server.claim(Caller(0, 2, 1), Steps(), 99)) == (-1, range(1, 9))
 
 
 def test_a_replaced_worker_that_comes_back_changes_nothing():
     server, old = plain_server(1), Caller(0, 1, 9)
     server.replace(0, 1)
-    server.claim(Caller(0, 1, 1), [], 3)
+    server.claim(Caller(0, 1, 1), Steps(), 3)
     server.replace(0, 2)
     before = server.metrics()
     for call in (
         lambda: server.join(old),
         lambda: server.pull(old),
-        lambda: server.claim_and_pull(old, [0.5]),
-        lambda: server.push(old, [0.5], Push(0, 1, 0, 1.0)),
-        lambda: server.leave(old, [0.5]),
+        lambda: server.claim_and_pull(old, Steps([0.5])),
+        lambda: server.push(old, Steps([0.5]), Push(0, 1, 0, 1.0)),
+        lambda: server.leave(old, Steps([0.5])),
     ):
         with pytest.raises(Dismissed):
             call()
@@ -108,8 +109,8 @@ def test_waiting_on_the_server_is_no_silence_and_ends_with_the_laggard():
         server.replace(worker, 1)
     assert not server.poll(0)[1].has_pushes
     for sequence in (1, 2):
-        server.push(Caller(0, 1, sequence), [], Push(0, sequence, 0, 1.0))
-    leader = threading.Thread(target=server.claim, args=(Caller(0, 1, 3), [], 1), daemon=True)
+        server.push(Caller(0, 1, sequence), Steps(), Push(0, sequence, 0, 1.0))
+    leader = threading.Thread(target=server.claim, args=(Caller(0, 1, 3), Steps(), 1), daemon=True)
     leader.start()
     leader.join(0.5)
     pulses, _, _, has_pushes = server.poll(0)[1]
