@@ -19,9 +19,8 @@ _END = object()
 
 def gives_batches(data: object) -> bool:
     """Whether `data` is an iterable, and neither an array, a tree, a function nor a file's name."""
-    is_leaf = jax.tree_util.treedef_is_leaf(jax.tree.structure(data)) and jax.tree.leaves(data)
     other = callable(data) or hasattr(data, "shape") or isinstance(data, str | bytes)
-    return bool(is_leaf) and not other and isinstance(data, Iterable)
+    return isinstance(data, Iterable) and not (other or jax.tree_util.is_tree_node(type(data)))
 
 
 class Dealer:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 
 from jaxdist import exchange
+from jaxdist.base import varying
 from jaxdist.base.collectives import Group
 from jaxdist.base.shards import Spread
 from jaxdist.base.trees import Flag, Tree
@@ -13,7 +14,7 @@ from jaxdist.codecs import wire
 from jaxdist.codecs.summing import AnyCodec
 from jaxdist.lockstep import sharded_sum, weights
 from jaxdist.rule import Context, Rule
-from jaxdist.state import Traffic
+from jaxdist.state import Traffic, find_states
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +49,8 @@ def meet(
         contribution = jax.lax.optimization_barrier(contribution)
     key = wire.key_for(context.step, context.worker)
     total, feedback = sharded_sum.total(method.codec, contribution, feedback, group, spread, key)
+    if find_states(part.shared):  # which would take a sum for autodiff's, and refuse it
+        total = varying.vary_with(total, contribution)
     context = weights.agreed(context, method.axes)
     change, shared = exchange.close(
         rule, part.center, part.shared, total, group.size, context, early=early

@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
+import numpy as np
 import optax
 
 from jaxdist.asynchronous.plan import Plan
 from jaxdist.base import arguments, meshes, trees
-from jaxdist.base.trees import Tree
+from jaxdist.base.trees import Leaf, Tree
 from jaxdist.data import BatchSource, batch_source
 from jaxdist.freezing import Split, thaw
 from jaxdist.iterables import Dealer
@@ -131,6 +132,7 @@ def fit(
     given, split = params, Split(mask, params)
     params, frozen = split.trainable(given), split.frozen(given)
     trees.check_parameters(params)
+    params = jax.tree.map(_as_array, params)
     optimizer = optimizers.distributed(optimizer, params)
     if tables is not None:
         find_tables(params, tables)
@@ -199,6 +201,11 @@ def fit(
         interruption.error.result = result  # type: ignore[attr-defined]
         raise interruption.error
     return result
+
+
+def _as_array(leaf: Leaf) -> Leaf:
+    """Some optimizers' `init` takes no Python number."""
+    return np.asarray(leaf, trees.dtype_of(leaf)) if isinstance(leaf, float) else leaf
 
 
 def _with_frozen(

@@ -444,3 +444,40 @@ def test_a_lost_answer_restarts_the_server(ray, tmp_path, monkeypatch, kind):
     result = count_steps(steps=40, callback=callback, checkpoint_dir=tmp_path, checkpoint_every=10)
     assert (faults, result.metrics["server_restarts"]) == ([], 1)
     assert_books_balance(result, 80)
+
+
+def test_a_run_with_model_state_stops_resumes_and_carries_on(ray, tmp_path):
+    def loss(w, seen, batch):
+        return -w @ batch, (seen + batch, batch.sum())
+
+    def fit(params=(0, 0), **options):
+        tx = jaxdist.local_sgd(optax.sgd(1.0, momentum=0.0), sync_every=3)
+        options = {"model_state": np.zeros(2, "f4"), "has_aux": True, "workers": 1, **options}
+        engine = {"protocol": "parameter_server", "engine": "ray"}
+        return jaxdist.fit(loss, np.float32(params), tx, own_entry, **engine, **options)
+
+    def callback(record):
+        assert record.aux == 1
+        if record.step == 4:
+            record.stop()
+
+    cut = fit(steps=10**6, callback=callback, checkpoint_dir=tmp_path)
+    assert 4 <= (steps := len(cut.losses)) < 20 and cut.params[0] == cut.model_state[0] == steps
+    resumed = fit(steps=20, checkpoint_dir=tmp_path)
+    carried = fit(
+        cut.params, steps=20 - steps, opt_state=cut.opt_state, model_state=cut.model_state
+    )
+    for result in (resumed, carried):
+        assert result.params[0] == result.model_state[0] == result.metrics["steps"] == 20
+
+
+def test_ctrl_c_gives_the_run_so_far(ray):
+    def callback(record):
+        if record.step == 20:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        count_steps(steps=10**6, callback=callback)
+    assert_books_balance(caught.value.result, total=len(caught.value.result.losses))
+    with pytest.raises(ValueError, match="iterable"):
+        count_steps(own_entry(0, 0))

@@ -1,6 +1,7 @@
 """What test_processes.py starts: `process_programs.py NAME ADDRESS RANK [ARGUMENTS]`."""
 
 import json
+import signal
 import sys
 
 import jax
@@ -102,6 +103,28 @@ def sharded(folder):
     mean, state = jaxdist.checkpoint.restore(folder, workers.replicate(like, specs=specs))
     own = jaxdist.eval_params(state, mean)["w"].addressable_data(0)
     return [own.tolist(), jaxdist.metrics(state)["bytes_sent"]]
+
+
+def signalled(folder, number):
+    """Process 1 alone gets the signal. Returns the step at which the run ended, and resumed."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def callback(record):
+        if record.step == 3 and jax.process_index():
+            signal.raise_signal(int(number))
+
+    tx = jaxdist.local_sgd(optax.sgd(1.0), sync_every=7)
+    loss, data = lambda w, seen, x: (-w * x.mean(), seen + 1), np.ones(8)
+    fit = lambda w, **options: jaxdist.fit(loss, w, tx, data, workers=2, **options)  # noqa: E731
+    saving = {"checkpoint_dir": folder, "model_state": np.int32(0)}
+    try:
+        fit(0.0, steps=10**6, callback=callback, **saving)
+    except (KeyboardInterrupt, SystemExit) as error:
+        cut = error.result
+    steps = cut.metrics["steps"]
+    resumed = fit(0.0, steps=steps + 2, **saving)
+    carried = fit(cut.params, steps=2, opt_state=cut.opt_state, model_state=cut.model_state)
+    return [steps, *([float(r.params), int(r.model_state)] for r in (cut, resumed, carried))]
 
 
 if __name__ == "__main__":

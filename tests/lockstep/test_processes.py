@@ -3,6 +3,7 @@
 import json
 import pathlib
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -40,6 +41,13 @@ def test_two_processes_equal_one_with_two_workers():
     for got in results(pair("every_method")):
         for name in wanted:
             np.testing.assert_allclose(got[name], wanted[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_one_process_ends_both_at_one_step(number, tmp_path):
+    first, second = results(pair("signalled", tmp_path, int(number)))
+    n = first[0]
+    assert first == second == [n, [n, n], [n + 2, n + 2], [n + 2, n + 2]]
 
 
 def test_the_cable_carries_what_metrics_reports():

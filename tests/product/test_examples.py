@@ -89,3 +89,12 @@ def test_pretraining_resumes_to_the_unbroken_result(tmp_path, monkeypatch):
 
     early, resumed = (held_out(steps, "--checkpoints", tmp_path / "run") for steps in (23, 50))
     assert resumed == held_out(50) < min(early, 2.9)
+
+
+@pytest.mark.slow
+def test_the_convolutional_classifier_resumes_and_stops_early(tmp_path):
+    script = EXAMPLES / "convolutional.py", "--checkpoints", tmp_path
+    python(*script, "--steps", 50)
+    printed = python(*script).stdout
+    assert printed.startswith("step 80:") and figure("ended at step", printed) < 1000
+    assert figure("test accuracy", printed) > 0.87

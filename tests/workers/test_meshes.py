@@ -114,6 +114,28 @@ def test_fit_under_the_users_mesh(kind, protocol, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [slow(AUTO), EXPLICIT])
+def test_a_sharded_fit_with_model_state_stops_and_carries_on(kind):
+    mesh, tx = grid(kind), jaxdist.local_sgd(optax.sgd(1.0), sync_every=5)
+
+    def fit(w, state, **options):
+        loss = lambda w, state, x: (-w.sum() * x.mean(), {**state, "w": w})  # noqa: E731
+        options |= {"model_state": state, "workers": jaxdist.Workers(mesh=mesh)}
+        return jaxdist.fit(loss, w, tx, np.ones(8), **options)
+
+    with jax.set_mesh(mesh):
+        w = jax.device_put(np.zeros((8, 2), "f4"), P("model"))
+        state = {"w": w, "key": jax.random.key(0)}
+        cut = fit(w, state, steps=9, callback=lambda record: record.step == 2 and record.stop())
+        rest = fit(cut.params, cut.model_state, steps=2, opt_state=cut.opt_state)
+        assert [x.mean() for x in (cut.params, rest.eval_params(), rest.model_state["w"])] == [
+            2,
+            4,
+            3,
+        ]
+    assert shard_shape(rest.params) == shard_shape(rest.model_state["w"]) == (2, 2)
+
+
+@pytest.mark.parametrize("kind", [slow(AUTO), EXPLICIT])
 @pytest.mark.parametrize("spec", [P("model"), slow(P(None, "model"))])
 @pytest.mark.parametrize(
     "method",
