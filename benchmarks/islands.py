@@ -98,34 +98,41 @@ def server():
     print_table("islands-server", header, rows)
 
 
-def killed_every_tenth():
+def killed_every_tenth(resume):
     """The three that are not the first take turns to die, and each is started again at once."""
     machines = [Machine()]
     for place in range(1, 4):
         deaths = [STEPS * tenth // 10 for tenth in range(place, 10, 3)]
         lives = zip([0, *deaths], [*deaths, None], strict=True)
-        machines += [Machine(1, start, end) for start, end in lives]
+        for start, end in lives:
+            machines.append(Machine(1, start, end, len(machines) - 1 if start and resume else None))
     return machines
 
 
 def quality():
     corpus, rows = text.Corpus.of(text.read_text(None)), []
-    pairs = [
+    groups = [
         {
             "Two equal": [Machine()] * 2,
             "Speeds 1, 0.5, 0.3 and 0.2": [Machine(speed) for speed in (1, 0.5, 0.3, 0.2)],
         },
-        {"Four equal": [Machine()] * 4, "Four, one killed every tenth": killed_every_tenth()},
+        {
+            "Four equal": [Machine()] * 4,
+            "One killed every tenth, and back with its own optimizer state": killed_every_tenth(
+                True
+            ),
+            "The same, back with fresh state": killed_every_tenth(False),
+        },
     ]
-    for pair in pairs:
+    for group in groups:
         losses = []
-        for name, machines in pair.items():
+        for name, machines in group.items():
             stories = [islands.train(corpus, machines, steps=STEPS, seed=s) for s in range(3)]
             losses.append(np.mean([story.moments[-1].loss for story in stories]))
             batches = np.mean([story.batches for story in stories])
-            against = f"{losses[1] / losses[0] - 1:+.1%}" if losses[1:] else ""
+            against = f"{losses[-1] / losses[0] - 1:+.1%}" if losses[1:] else ""
             rows.append([name, f"{batches:,.0f}", f"{losses[-1]:.3f}", against])
-    header = ["Islands", "Batches", "Held-out loss", "Against the row above"]
+    header = ["Islands", "Batches", "Held-out loss", "Against the equal ones"]
     print_table("islands-quality", header, rows)
 
 

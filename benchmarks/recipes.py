@@ -17,12 +17,14 @@ sys.path.append(str(ROOT / "examples"))
 import gpt2
 
 STEPS, WORKERS, SEEDS = 2000, 4, range(3)
-WIDTH, CONTEXT, LAYERS, LONG_STEPS = 48, 32, 2, 10_000
-# Beside the recipes: other points of the frontier.
+WIDTH, CONTEXT, LAYERS, LONG_STEPS = 48, 32, 2, 8000
+# Beside the recipes: other points of the frontier, with their inner rates.
 OTHERS = {
-    "signs(2), period 10": methods.Recipe(10, 0.6, codecs.signs(2), b1=0.5),
-    "signs(1), period 20": methods.Recipe(20, 0.6, codecs.signs(1), b1=0.5),
-    "signs(1), period 80": methods.Recipe(80, 0.6, codecs.signs(1), b1=0.5),
+    "signs(2), period 10": (methods.Recipe(10, 0.6, codecs.signs(2), b1=0.5), 8e-3),
+    "signs(2), period 50": (methods.Recipe(50, 0.6, codecs.signs(2), b1=0.5), 8e-3),
+    "signs(1), period 80": (methods.Recipe(80, 0.6, codecs.signs(1), b1=0.5), 8e-3),
+    "tile_top_k(1/32), period 16": (methods.Recipe(16, 0.5, codecs.tile_top_k(1 / 32)), 12e-3),
+    "The same, decay 0.9": (methods.Recipe(16, 0.5, codecs.tile_top_k(1 / 32, decay=0.9)), 12e-3),
 }
 
 
@@ -38,8 +40,8 @@ def frontier():
     points = {"synchronous": train(min(tries, key=lambda tx: train(tx, [0])))}
     for name in methods.RECIPES:
         points[name] = train(methods.recommended(name, STEPS))
-    for name, recipe in OTHERS.items():
-        points[name] = train(recipe.around(methods.adam(STEPS, b1=recipe.b1)))
+    for name, (recipe, rate) in OTHERS.items():
+        points[name] = train(recipe.around(methods.adam(STEPS, rate, recipe.b1)))
 
     (base, sent, received), rows = points["synchronous"], []
     axes = Figure(figsize=(7, 4.2), layout="constrained").subplots()

@@ -20,6 +20,8 @@ from jaxdist.sparse.rows import RowSparse, at_rows
 # What one batch needs of the model: the dense leaves and the tables' rows, and those rows' indices.
 View: TypeAlias = tuple[list[jax.Array], dict[int, jax.Array]]
 
+_NOTHING_FROZEN = Split(None, None)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
@@ -33,8 +35,8 @@ class Job:
     key: jax.Array | None
     tables: Patterns | None
     tolerates_nonfinite: bool
-    split: Split
-    frozen: Tree
+    split: Split = _NOTHING_FROZEN
+    frozen: Tree = None
 
     def loss(self, params: Tree, *arguments: Tree) -> jax.Array:
         return self.loss_fn(self.split.join(params, self.frozen), *arguments)

@@ -23,11 +23,15 @@ PERIOD, OVERLAP = 50, 5
 
 
 class Machine(NamedTuple):
-    """It starts, and dies without a word, when the run has reached these steps."""
+    """It starts, and dies without a word, when the run has reached these steps.
+
+    It starts from the optimizer state that the machine numbered `resumes` last saved, if any.
+    """
 
     speed: float = 1.0
     starts_at: int = 0
     dies_at: int | None = None
+    resumes: int | None = None
 
 
 class Moment(NamedTuple):
@@ -83,7 +87,7 @@ class _Run:
     ) -> None:
         self._machines, self._steps, self._every = machines, steps, every
         self._params = model.init(jax.random.key(seed), corpus.symbols)
-        self._moments = optax.scale_by_adam().init(self._params)
+        self._saved: dict[int | None, Tree] = {None: optax.scale_by_adam().init(self._params)}
         self._batches = batch_source(corpus.train, len(machines), BATCH_SIZE, seed)
         self._link = jaxdist.links.Threads(wait_for=sum(not m.starts_at for m in machines))
         self._method = jaxdist.diloco(
@@ -92,15 +96,16 @@ class _Run:
         self._changed, self._position, self._is_cut_short = threading.Condition(), 0, False
         self.story = Story()
         self.kept: list[tuple[tuple[float, int, int], Tree]] = []
-        _step(steps, self._params, self._moments, next(iter(self._batches(0, 0))), 0)
+        _step(steps, self._params, self._saved[None], next(iter(self._batches(0, 0))), 0)
         self._start = time.perf_counter()
 
     def live(self, number: int) -> None:
         """The first machine must outlive the others: it keeps the story."""
-        machine, moments = self._machines[number], self._moments
+        machine = self._machines[number]
         self._wait_for(machine.starts_at)
         if self._position >= self._steps:
             return
+        moments = self._saved[number] = self._saved[machine.resumes]
         with jaxdist.Island(self._method, self._link) as island:
             params = island.join(self._params)
             if machine.starts_at:
@@ -115,6 +120,8 @@ class _Run:
                     return self._wait_for(self._steps)  # leaving the block would tell the others
                 params, moments = _step(self._steps, params, moments, batch, island.step)
                 params = island.sync(params)
+                if moments.count % PERIOD == 0:
+                    self._saved[number] = moments
                 self.advance(island.step, batches=1)
                 if number == 0 and self._every * (len(self.kept) + 1) <= island.step < self._steps:
                     self._keep(island, island.metrics()["islands"])

@@ -32,9 +32,8 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "diloco_4bit": Recipe(50, 0.6, codecs.quantize(4)),
-    "diloco_2bit": Recipe(50, 0.6, codecs.signs(2), b1=0.5),
-    "diloco_1bit": Recipe(40, 0.6, codecs.signs(1), b1=0.5),
-    "sparse_diloco": Recipe(16, 0.5, codecs.tile_top_k(1 / 32, decay=0.9)),
+    "diloco_500x": Recipe(20, 0.6, codecs.signs(1), b1=0.5),
+    "diloco_1000x": Recipe(40, 0.6, codecs.signs(1), b1=0.5),
 }
 LEARNING_RATE = 8e-3
 LOCKSTEP_ONLY = ("power_sgd",)
@@ -47,7 +46,7 @@ DEFAULTS = (
     "elastic_averaging",
     "diloco",
     "diloco_4bit",
-    "diloco_1bit",
+    "diloco_1000x",
     "gradient_sharing",
 )
 
