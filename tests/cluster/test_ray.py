@@ -462,7 +462,8 @@ def test_a_run_with_model_state_stops_resumes_and_carries_on(ray, tmp_path):
             record.stop()
 
     cut = fit(steps=10**6, callback=callback, checkpoint_dir=tmp_path)
-    assert 4 <= (steps := len(cut.losses)) < 20 and cut.params[0] == cut.model_state[0] == steps
+    steps = len(cut.losses)
+    assert 4 <= steps < 20 and cut.params[0] == cut.model_state[0] == steps
     resumed = fit(steps=20, checkpoint_dir=tmp_path)
     carried = fit(
         cut.params, steps=20 - steps, opt_state=cut.opt_state, model_state=cut.model_state
