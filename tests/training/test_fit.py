@@ -155,7 +155,7 @@ def test_running_out_of_data_keeps_the_work_done():
     [
         ({"steps": 0}, ValueError, "steps"),
         ({"protocol": "gossip"}, ValueError, "protocol.*gossip"),
-        ({"data": iter([1])}, TypeError, r"data\(worker_id, start_step\)"),
+        ({"data": "data.npy"}, TypeError, r"data\(worker_id, start_step\)"),
         ({"data": (np.ones(8), np.ones(9))}, ValueError, "equally long"),
         ({"data": np.ones(8), "per_worker_batch_size": 3}, ValueError, "too few for 4 workers"),
         ({"per_worker_batch_size": 3}, ValueError, "only to arrays"),
