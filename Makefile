@@ -33,7 +33,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 
 docs: $(VENV)/.has-docs
-	$(BIN)/mkdocs build --quiet
+	$(BIN)/mkdocs build
 
 bench: export JAX_PLATFORMS = cpu
 bench: $(VENV)/.has-peers
