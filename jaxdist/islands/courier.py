@@ -1,6 +1,8 @@
 """Running jobs in order, off the caller's thread."""
 
+import collections
 import concurrent.futures
+import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -18,14 +20,15 @@ class Courier:
 
     def __init__(self) -> None:
         self._last: threading.Thread | None = None
+        # Ctrl-C can cut `submit` short anywhere, so the order rests on these and not on threads.
+        self._jobs: collections.deque[Callable[[], None]] = collections.deque()
+        self._busy = threading.Lock()
 
     def submit(self, job: Callable[[], _T]) -> Future[_T]:
         future: Future[_T] = Future()
-        before, chosen = self._last, settings.current()
+        chosen = settings.current()
 
         def run() -> None:
-            if before:
-                before.join()
             if future.set_running_or_notify_cancel():
                 try:
                     with settings.applied(chosen):
@@ -33,10 +36,19 @@ class Courier:
                 except BaseException as error:
                     future.set_exception(error)
 
-        thread = threading.Thread(target=run, name="jaxdist-link", daemon=True)
+        self._jobs.append(run)
+        work = functools.partial(self._work, self._last)
+        thread = threading.Thread(target=work, name="jaxdist-link", daemon=True)
         thread.start()
         self._last = thread
         return future
+
+    def _work(self, before: threading.Thread | None) -> None:
+        if before:
+            before.join()
+        with self._busy:
+            while self._jobs:
+                self._jobs.popleft()()
 
     def join(self) -> None:
         """Waits for jobs that have been told to end, but not for one that is stuck."""

@@ -161,8 +161,9 @@ class InLockstep(Run):
         mark = self.mark(sent)
 
         def cross(offered: Tree) -> Tree:
-            start, marks = time.perf_counter(), self._meet(["sync", step], mark)
+            # First, since an island that has met the others must send what they then wait for.
             own = [to_host(x) for x in offered[0]]
+            start, marks = time.perf_counter(), self._meet(["sync", step], mark)
             rows = [x[self._order] for x in self._channel.gather(own)]
             return rows, *offered[1:], marks, time.perf_counter() - start
 

@@ -75,10 +75,7 @@ def train(
         state, ring, aux = step_fn(state, ring, batch, is_last[last], frozen)
         interruption.holding = True
         try:  # while the devices work
-            batch, following = (
-                following,
-                last or interruption.error or interruption.call(next, batches),
-            )
+            batch, following = following, last or interruption.fetch(batches)
         except Exception as error:
             failure = error
         due = last or (every and step % every == 0)

@@ -3,7 +3,7 @@
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TypeAlias
 
@@ -67,6 +67,10 @@ class Interruption:
         if due := bool(self._agrees) and multihost_utils.reached_preemption_sync_point(step):
             self.error = self.error or SystemExit(128 + signal.SIGTERM)
         return due
+
+    def fetch(self, batches: Iterator[Tree]) -> Tree:
+        """The next batch, unless the run is sure to end before it is needed."""
+        return None if self._alone and self.error else self.call(next, batches)
 
     def call(self, users_code: Callable[..., Tree], *arguments: Tree) -> Tree:
         """It may wait for ever, so a signal cuts it short. Then the result is None."""

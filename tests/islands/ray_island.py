@@ -23,7 +23,7 @@ METHOD = jaxdist.local_sgd(sync_every=10, overlap=5, codec=jaxdist.codecs.quanti
 
 
 def say(**facts):
-    print(json.dumps(facts), flush=True)
+    print(json.dumps(facts) + "\n", end="", flush=True)  # one write, as two threads speak
 
 
 def main(address, name, folder, pace):

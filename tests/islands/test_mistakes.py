@@ -16,6 +16,7 @@ from support import in_threads
 import jaxdist
 from jaxdist import codecs, links
 from jaxdist.islands import advice, meeting
+from jaxdist.islands.courier import Courier
 from jaxdist.islands.server import Server
 
 METHOD = jaxdist.local_sgd(sync_every=2)
@@ -308,3 +309,22 @@ def test_waiting_for_over_a_fifth_of_the_time_warns_once(share, warnings):
         for now in range(0, 100, 10):
             waiting.observe(now, 50 + share * now, overlap=3, link_seconds=2)
     assert len(given) == warnings and all("Raise overlap=3" in message for message in given)
+
+
+def test_jobs_keep_their_order_when_ctrl_c_lands_in_submitting_one():
+    courier, order, real = Courier(), [], threading.Thread.start
+    running, release = threading.Event(), threading.Event()
+
+    def first():
+        running.set(), release.wait(60), order.append("first")
+
+    def interrupted(thread):
+        real(thread), running.wait(60)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(threading.Thread, "start", interrupted):
+        pytest.raises(KeyboardInterrupt, courier.submit, first)
+    second = courier.submit(lambda: order.append("second"))
+    pytest.raises(TimeoutError, second.result, 0.2)
+    release.set(), second.result(60), courier.join()
+    assert order == ["first", "second"]
