@@ -121,7 +121,8 @@ class Group:
 
     def _all_reduce(self, reduce: Callable[..., Tree], tree: Tree) -> Tree:
         self._count(tree, 2 * (self.size - 1) / self.size)
-        if not self.names:
+        # Among one worker XLA would still copy, and only a tracked axis needs the change of type.
+        if self.size == 1 and not any(map(varying.is_tracked, self.names)):
             return tree
         if _pays_for_each_array(tree):
             flat, unflatten = ravel_pytree(tree)

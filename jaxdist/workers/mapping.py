@@ -19,6 +19,9 @@ Specs: TypeAlias = tuple[P | None, ...]
 
 # On CPU, jaxlib 0.10 drops optimization barriers before it fuses.
 _KEEP_FENCES: Json = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+if jax.__version_info__ < (0, 12):
+    # It would then make one kernel of a tiny loop, and abort on a barrier there, as remat's.
+    _KEEP_FENCES["xla_disable_hlo_passes"] += ",small-while-loop-hoisting"
 
 
 def map_step(layout: Layout, step: Callable[..., Tree], donate: bool) -> Callable[..., Tree]:

@@ -147,3 +147,13 @@ assert not {"orbax", "ray", "matplotlib", "flax"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_tiny_scan_with_remat_compiles():
+    def total(rate, xs):
+        body = jax.checkpoint(lambda h, x: (jnp.sin(h * rate + x), None))
+        return jax.lax.scan(body, jnp.zeros(2), xs)[0].sum()
+
+    workers = jaxdist.Workers(1)
+    grads = workers.map(jax.grad(total))(jnp.ones((1, 2)), jnp.ones((1, 2, 2)))
+    np.testing.assert_allclose(grads, [[np.cos(np.sin(1) + 1) * np.sin(1)] * 2], rtol=1e-5)
