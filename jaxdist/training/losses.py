@@ -14,6 +14,8 @@ from jaxdist.workers import Workers
 
 SLOTS = 128  # each step writes its loss into a ring of this many, on the device
 _SECONDS = 0.05  # of steps that the host may run ahead, so that a NaN or Ctrl-C shows soon
+# Past 32 queued programs, XLA's CPU threads wait for room, and none is left to end a collective.
+_QUEUED = 8
 
 
 class Losses:
@@ -22,8 +24,10 @@ class Losses:
     ) -> None:
         self._job, self._workers, self._reporter, self._views = job, workers, reporter, views
         self._read, self._read_at, self._window = start, time.perf_counter(), 1
+        self._widest = SLOTS // 2 if workers.mesh.size == 1 else _QUEUED
         # Processes must see a NaN at the same step, or one would wait in a collective for ever.
-        self._widest = SLOTS // 2 if len(workers.local) == workers.size else 1
+        if len(workers.local) < workers.size:
+            self._widest = 1
         self._own = array.array("d")
 
     def keep_up(self, step: int, ring: jax.Array) -> None:

@@ -3,6 +3,8 @@
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -411,3 +413,20 @@ def test_schedule_free_is_evaluated_at_its_other_point(protocol):
     result = fit_slope(tx, 1.0, steps=20, workers=1, protocol=protocol)
     chex.assert_trees_all_close((result.eval_params(), result.params), (-1.05, -1.145), atol=1e-4)
     assert fit_slope(SGD, steps=1, workers=1).eval_params() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to run on one core")
+def test_short_steps_on_more_devices_than_cores_do_not_deadlock():
+    program = """if True:
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import jax, jaxdist, numpy as np, optax
+        loss, x = lambda w, x: (jax.nn.relu(x @ w) ** 2).mean(), np.ones((2000, 64), "f4")
+        options = {"steps": 9000, "workers": 4, "per_worker_batch_size": 16}
+        print(jaxdist.fit(loss, np.eye(64), optax.adam(1e-3), x, **options).metrics["steps"])
+    """
+    env = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "XLA_FLAGS": ""}
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=env, timeout=200) == b"9000\n"
+    )
