@@ -86,7 +86,7 @@ def adamw(rate, b1=0.9):
 def muon(rate, b1=0.9):
     def matrices(params):
         hidden = optax.contrib.MuonDimensionNumbers()
-        return {k: hidden if k[0] == "h" and x.ndim == 2 else None for k, x in params.items()}
+        return {k: hidden if ".c_" in k and "weight" in k else None for k in params}
 
     schedule = methods.schedule(LONG_STEPS, rate)
     return optax.contrib.muon(schedule, beta=b1, adam_b1=b1, muon_weight_dimension_numbers=matrices)
