@@ -322,9 +322,13 @@ def test_jobs_keep_their_order_when_ctrl_c_lands_in_submitting_one():
         real(thread), running.wait(60)
         raise KeyboardInterrupt
 
-    with mock.patch.object(threading.Thread, "start", interrupted):
-        pytest.raises(KeyboardInterrupt, courier.submit, first)
+    with (
+        mock.patch.object(threading.Thread, "start", interrupted),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        courier.submit(first)
     second = courier.submit(lambda: order.append("second"))
-    pytest.raises(TimeoutError, second.result, 0.2)
+    with pytest.raises(TimeoutError):
+        second.result(0.2)
     release.set(), second.result(60), courier.join()
     assert order == ["first", "second"]
