@@ -8,6 +8,7 @@ nav:
   - Choosing a method: index.md
   - Islands: islands.md
   - Methods: methods.md
+  - With the rest of optax: optax.md
   - Workers and fit: workers.md
   - Sharded models: sharding.md
   - Compression: compression.md

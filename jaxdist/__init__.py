@@ -12,6 +12,7 @@ from jaxdist.algorithms.skip_nonfinite import skip_nonfinite
 from jaxdist.algorithms.synchronous import synchronous
 from jaxdist.inspection import eval_params, metrics
 from jaxdist.islands.island import Island
+from jaxdist.lockstep.closing import flush
 from jaxdist.lockstep.transformation import from_rule
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse.gradients import sparse_value_and_grad
@@ -42,6 +43,7 @@ __all__ = [
     "elastic_averaging",
     "eval_params",
     "fit",
+    "flush",
     "from_rule",
     "gradient_sharing",
     "hogwild",

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdist.base import arguments, trees
 from jaxdist.base.trees import Tree
-from jaxdist.iterables import Dealer, gives_batches
+from jaxdist.iterables import Dealer, gives_batches, unmasked
 
 BatchSource: TypeAlias = Callable[[int, int], Iterable[Tree]]
 
@@ -25,7 +25,7 @@ def batch_source(data: Tree, workers: int, batch_size: int | None, seed: int) ->
                 "batches. Leave per_worker_batch_size out."
             )
         return data if callable(data) else Dealer(data)
-    share = _count_examples(data) // workers
+    share = _count_examples(unmasked(data)) // workers
     if batch_size is None:
         batch_size = max(1, min(DEFAULT_BATCH_SIZE, share))
     if (batch_size := arguments.whole_number("per_worker_batch_size", batch_size)) > share:

@@ -16,6 +16,7 @@ from jaxdist.codecs import wire
 from jaxdist.codecs.base import Codec
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse import rows
+from jaxdist.state import same_dtypes
 
 
 def offer(
@@ -75,7 +76,7 @@ def close(
         raise TypeError(
             f"{rule.name}.commit must return (change, shared), not a {type(result).__name__}."
         )
-    change, new = result[0], trees.keep_dtypes(result[1], shared)
+    change, new = result[0], same_dtypes(result[1], shared)
     if early is not False and rule.commits_early:
         sooner = trees.keep_dtypes(
             rule.commit_early(shared, center, total, count, context), (change, new)

@@ -82,6 +82,8 @@ class _Freezing:
     frozen: Frozen
 
     def init(self, params: Tree) -> Tree:
+        if trees.is_placeholder(params):
+            return self.tx.init(params)
         return self.tx.init(Split(self.frozen, params).trainable(params))
 
     def update(self, updates: Tree, state: Tree, params: Tree | None = None, **extra: Tree) -> Tree:

@@ -133,11 +133,24 @@ def metrics(opt_state: Tree, *, axis_name: AxisName = None) -> dict[str, int | f
 
 def _states_in(opt_state: Tree) -> list[Found]:
     if states := find_states(opt_state):
+        for state in states:
+            _check_started_together(state)
         return states
     raise ValueError(
         "opt_state holds no jaxdist state. Pass the state of an optimizer that jaxdist wraps, "
         "such as jaxdist.synchronous(optax.adam(1e-3))."
     )
+
+
+def _check_started_together(state: Found) -> None:
+    version = next(iter(state.under("tag").values()))
+    known = not isinstance(version, jax.core.Tracer | jax.ShapeDtypeStruct)
+    if known and state.under("center") and _on_host(version, state.stacked)[0] < 0:
+        raise ValueError(
+            f"The workers of {state.method} started from different parameters, each with a center "
+            "of its own, so they could never have met, and their first exchange gave NaN. Start "
+            "all from the same parameters, or call init inside a map that names their axis."
+        )
 
 
 def _count(state: Found, *field: str) -> int:

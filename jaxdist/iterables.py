@@ -23,6 +23,16 @@ def gives_batches(data: object) -> bool:
     return isinstance(data, Iterable) and not (other or jax.tree_util.is_tree_node(type(data)))
 
 
+def unmasked(data: Tree) -> Tree:
+    for leaf in jax.tree.leaves(data):
+        if np.ma.is_masked(leaf):
+            raise ValueError(
+                "data has a masked array, and training would read the values under its mask. Drop "
+                "those examples, or pass x.filled(...) and the mask as two arrays."
+            )
+    return data
+
+
 class Dealer:
     """Reads `data`, and hands its batches to whichever worker is next."""
 
@@ -42,7 +52,7 @@ class Dealer:
             self._read = 0
         skip = max(0, start - self._read)
         for batch in itertools.islice(self._counted(batches), skip, skip + stop - start):
-            yield jax.tree.map(_own, batch)
+            yield jax.tree.map(_own, unmasked(batch))
 
     def _counted(self, batches: Iterator[Tree]) -> Iterator[Tree]:
         for batch in batches:

@@ -93,7 +93,8 @@ class Job:
         grad = jax.value_and_grad(self.loss, has_aux=True)
         if self.tables is not None:
             grad = sparse_value_and_grad(self.loss, tables=self.tables, has_aux=True)
-        return grad(params, state, batch, *self.keys(worker, step))
+        outcome, grads = grad(params, state, batch, *self.keys(worker, step))
+        return outcome, _downhill(grads)
 
     def keys(self, worker: Count, step: Count) -> list[jax.Array]:
         """The loss's last argument, if it takes a key."""
@@ -116,7 +117,7 @@ class Job:
     def loss_and_rows(self, view: View, *request: Tree) -> tuple[Outcome, Tree]:
         """The half that runs on the worker."""
         loss, grads = row_gradients(self._program(*request), *view, has_aux=True)
-        return loss, jax.tree.unflatten(jax.tree.structure(self.params), grads)
+        return loss, _downhill(jax.tree.unflatten(jax.tree.structure(self.params), grads))
 
     def as_params(self, view: View) -> Tree:
         """Parameters for a `lazy` optimizer, with the rows that the gradients have."""
@@ -152,3 +153,8 @@ def check_loss(worker: int, step: int, loss: float) -> None:
             "lower the learning rate or clip the gradients; to step over bad batches, wrap the "
             "optimizer in jaxdist.skip_nonfinite."
         )
+
+
+def _downhill(grads: Tree) -> Tree:
+    """optax descends along the conjugate of what `jax.grad` gives for a complex weight."""
+    return trees.map_floats(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads)

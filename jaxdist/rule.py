@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 import jax
+import numpy as np
 import optax
 
 from jaxdist.base import trees
@@ -24,6 +25,7 @@ class Context:
         extra: The extra arguments given to `update`, to pass on to an inner optimizer.
         round: How many commits, of any fragment, have come before.
         share: With `worker_weight`, the worker's weight over the mean one. Otherwise None.
+        dtypes: Those of the gradients' leaves, where the driver knows them. Otherwise None.
 
     Examples:
         >>> import jaxdist
@@ -40,6 +42,7 @@ class Context:
     extra: Mapping[str, Tree] = dataclasses.field(default_factory=dict)
     round: Count = 0
     share: jax.Array | None = None
+    dtypes: tuple[np.dtype, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class LockFree(NamedTuple):

@@ -39,6 +39,12 @@ def _read_tag(path: Path) -> tuple[str, tuple[str, ...], bool] | None:
     return method, tuple(filter(None, axes)), path[-1].endswith(_SUMS) or method == _SUMS_UNMARKED
 
 
+def with_verdict(tag: Tag, lost: jax.Array) -> Tag:
+    """A version below zero says that the workers had no center in common."""
+    own = (key for key in tag if key.startswith(_TAG_PREFIX))
+    return {**tag, **{key: jnp.where(lost, -FORMAT_VERSION, tag[key]) for key in own}}
+
+
 def without_axes(path: Path) -> Path:
     return (*path[:-1], _TAG_PREFIX + tag[0]) if (tag := _read_tag(path)) else path
 
@@ -113,7 +119,17 @@ def fresh_state(state: Tree, params: Tree) -> Tree:
 
 def same_types(new: Tree, old: Tree) -> Tree:
     """Keeps state's types from one step to the next, as `scan` and the jit cache need."""
-    return varying.vary_like(trees.keep_dtypes(new, old), old)
+    return varying.vary_like(same_dtypes(new, old), old)
+
+
+def same_dtypes(new: Tree, old: Tree) -> Tree:
+    if changed := set(trees.paths(new)) ^ set(trees.paths(old)):
+        raise ValueError(
+            f"The optimizer's state gained or lost leaf {trees.spell(min(changed))} in a step, as "
+            "that of optax.monitor does. Have its init return every leaf, or chain it before the "
+            "jaxdist method."
+        )
+    return trees.keep_dtypes(new, old)
 
 
 @dataclasses.dataclass(frozen=True)

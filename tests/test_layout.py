@@ -21,7 +21,7 @@ FLOORS = [
     "inspection job",
     "algorithms",
     "lockstep",
-    "exchange fragments",
+    "exchange fragments copies",
     "rule clock data freezing",
     "codecs sparse staleness extras iterables batch_statistics",
     "state",

@@ -1,5 +1,6 @@
 """Elastic averaging: workers and a center pull on each other."""
 
+import jax
 import optax
 
 from jaxdist.algorithms.local_optimizer import LocalOptimizerRule
@@ -24,8 +25,8 @@ class ElasticAveraging(LocalOptimizerRule):
     ) -> None:
         super().__init__(inner)
         self.sync_every = arguments.whole_number("sync_every", sync_every)
-        self.beta = arguments.number_between("beta", beta, 0)
-        self.alpha = None if alpha is None else arguments.number_between("alpha", alpha, 0)
+        self.beta = arguments.hyperparameter("beta", beta, 0)
+        self.alpha = None if alpha is None else arguments.hyperparameter("alpha", alpha, 0)
 
     def _alpha(self, workers: int) -> float:
         return self.beta / workers if self.alpha is None else self.alpha
@@ -33,7 +34,7 @@ class ElasticAveraging(LocalOptimizerRule):
     def check(self, workers: int, lockstep: bool) -> None:
         # An exchange multiplies the gap between the center and its partners by 1 − α − partners·α.
         alpha, partners = self._alpha(workers), workers if lockstep else 1
-        if alpha * (1 + partners) >= 2:
+        if not isinstance(alpha, jax.core.Tracer) and alpha * (1 + partners) >= 2:
             limit = 2 / (1 + partners)
             raise ValueError(
                 f"Elastic averaging with alpha={alpha:g} and {workers} workers is unstable: the "

@@ -44,7 +44,9 @@ class LocalSGD(LocalOptimizerRule):
         return self.outer.init(center)
 
     def send(self, params: Tree, update: Tree, anchor: Tree, context: Context) -> Tree:
-        return jax.tree.map(lambda c, x, u: (c - x) - u, anchor, params, update)
+        # The worker set out from the center as its dtype has it. The difference is not progress.
+        start = trees.rounded_like(anchor, params)
+        return jax.tree.map(lambda c, x, u: (c - x) - u, start, params, update)
 
     def commit(
         self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
@@ -56,6 +58,11 @@ class LocalSGD(LocalOptimizerRule):
     ) -> tuple[Tree, Tree]:
         # A part of a period has not earned a whole period's momentum.
         return trees.divide(total, -count), shared
+
+    def receive(
+        self, params: Tree, update: Tree, contribution: Tree, center: Tree, context: Context
+    ) -> Tree:
+        return trees.subtract(trees.rounded_like(center, params), params)
 
     def interim(self, center: Tree, total: Tree, context: Context) -> Tree:
         return trees.subtract(center, trees.divide(total, context.workers))
@@ -184,8 +191,8 @@ def diloco(
         Douillard et al., Streaming DiLoCo with overlapping communication, 2025.
     """
     if not callable(outer_learning_rate):
-        arguments.number_between("outer_learning_rate", outer_learning_rate, 0)
-    arguments.number_between("outer_momentum", outer_momentum, 0, 1, closed="[")
+        arguments.hyperparameter("outer_learning_rate", outer_learning_rate, 0)
+    arguments.hyperparameter("outer_momentum", outer_momentum, 0, 1, closed="[")
     outer = optax.sgd(outer_learning_rate, momentum=outer_momentum, nesterov=True)
     rule = DiLoCo(
         inner,

@@ -8,13 +8,15 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxdist.base import arguments, collectives, trees, varying
+from jaxdist.base.branching import branch
 from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.base.trees import Flag, Tree
 from jaxdist.freezing import freeze, thaw
 from jaxdist.lockstep import closing, weights
 from jaxdist.lockstep.transformation import with_flush
 from jaxdist.lockstep.wrapper import Wrapper
-from jaxdist.state import Tag, check_unstacked, fresh_state, make_tag, same_types
+from jaxdist.sparse import rows
+from jaxdist.state import Tag, check_unstacked, fresh_state, holds_work, make_tag, same_types
 
 
 class SkipState(NamedTuple):
@@ -53,8 +55,16 @@ class SkipNonfinite(Wrapper):
         veto = ~trees.all_finite((updates, weight))
         vetoes = varying.vary_with(veto.astype(jnp.int32), updates)
         finite = group.sum(vetoes) == 0
-        extra = weights.passed_on(with_flush(extra, flush, state.inner), weight, state.inner)
-        update, inner = self.step_if(finite, axes, updates, state.inner, params, extra)
+        passed = weights.passed_on(with_flush(extra, flush, state.inner), weight, state.inner)
+        update, inner = stepped = self.step_if(finite, axes, updates, state.inner, params, passed)
+        if flush is not False and holds_work(inner):
+            like = updates if params is None else params
+
+            def close() -> tuple[Tree, Tree]:
+                rest, closed = closing.close(self.tx, stepped[1], like, extra)
+                return rows.settle(trees.keep_dtypes(rest, like), like, stepped[0]), closed
+
+            update, inner = branch(flush & ~finite, axes, close, lambda: stepped)
         new = SkipState(state.tag, state.step + finite, state.skipped + ~finite, inner)
         return update, same_types(new, state)
 

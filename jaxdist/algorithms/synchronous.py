@@ -1,5 +1,9 @@
 """Data parallelism: one optimizer steps on the workers' mean gradient."""
 
+import contextlib
+
+import jax
+import jax.numpy as jnp
 import optax
 
 from jaxdist.base import arguments, trees
@@ -25,10 +29,18 @@ class Synchronous(Rule):
         self, shared: Tree, center: Tree, total: Tree, count: Count, context: Context
     ) -> tuple[Tree, Tree]:
         mean = trees.divide(total, count)
-        if center is not None:
-            mean = trees.keep_dtypes(mean, center)
+        narrow = mean if center is None else trees.keep_dtypes(mean, center)
+        own = [*map(trees.dtype_of, jax.tree.leaves(center))]
         with explaining(mean):
-            return self.inner.update(mean, shared, center, **context.extra)
+            if own and context.dtypes and list(context.dtypes) != own:
+                # Gradients that came wider than the weights stay so, unless `inner` has a branch
+                # that needs its state's types to stay as they are.
+                wide = map(jnp.promote_types, context.dtypes, own)
+                like = jax.tree.map(lambda _: jnp.zeros((), next(wide)), center)
+                with contextlib.suppress(TypeError):
+                    mean = trees.keep_dtypes(mean, like)
+                    return self.inner.update(mean, shared, center, **context.extra)
+            return self.inner.update(narrow, shared, center, **context.extra)
 
 
 def synchronous(

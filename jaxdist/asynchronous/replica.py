@@ -14,9 +14,11 @@ from jaxdist.base.trees import Count, Tree
 from jaxdist.clock import set_clock
 from jaxdist.codecs import summing
 from jaxdist.codecs.base import Codec
+from jaxdist.copies import Copies
 from jaxdist.fragments import Fragments
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse import rows
+from jaxdist.state import same_dtypes
 
 Send: TypeAlias = Callable[[Push], Reply]
 
@@ -40,6 +42,7 @@ class Compiled:
         self.local_step = jax.jit(self._local_step, donate_argnums=(0, 1))
         self.offer, self.adopt = jax.jit(self._offer), jax.jit(self._adopt)
         self.apply = jax.jit(optax.apply_updates)
+        self.follow, self.copies = jax.jit(self._follow), Copies({})
         self.pushes_gradients = codec is None and rule.sends_gradients
 
     def init(self, params: Tree) -> ReplicaState:
@@ -51,11 +54,20 @@ class Compiled:
         self, params: Tree, local: Tree, grads: Tree, context: Context, clock: Count | None
     ) -> tuple[Tree, Tree]:
         timed = set_clock(local, clock)
-        update, new = extras.offering(
-            context.extra,
-            lambda extra: self.rule.step(timed, params, grads, replace(context, extra=extra)),
+
+        def step(extra: dict[str, Tree]) -> tuple[Tree, Tree]:
+            own = replace(context, extra=extra)
+            self.copies = Copies.of(self.rule, timed, params, grads, own)
+            return self.rule.step(timed, params, grads, own)
+
+        update, new = extras.offering(context.extra, step)
+        return update, same_dtypes(new, local)
+
+    def _follow(self, local: Tree, params: Tree, update: Tree, moved: Tree) -> Tree:
+        """`local`, for a worker that is at `moved`, and not where its `update` led."""
+        return self.copies.follow(
+            local, update, trees.subtract(*trees.widen((moved, params))), params
         )
-        return update, trees.keep_dtypes(new, local)
 
     def _local_step(self, params: Tree, local: Tree, *args: Tree) -> tuple[Tree, Tree]:
         update, local = self._step(params, local, *args)
@@ -92,16 +104,20 @@ class Replica:
         self.steps = self.version = 0
         self.clock: int | None = None
         self.value: float | None = None
+        self._latest: tuple[Tree, Tree] | None = None  # parameters, and the update made of them
 
     def share(self, params: Tree, grads: Tree, send: Send) -> None:
         """A step of a rule that exchanges every time, with `grads` computed at `params`."""
         compiled, state, step, message = self._compiled, self.state, self.steps + 1, grads
         if not compiled.pushes_gradients:
-            context = self._context(step)
-            update, local = compiled.step(params, state.local, grads, context, self.clock)
+            context, local = self._context(step), state.local
+            if compiled.copies and self._latest:
+                local = compiled.follow(local, *self._latest, params)
+            update, local = compiled.step(params, local, grads, context, self.clock)
             message, feedback = compiled.offer(params, update, params, state.feedback[0], context)
             state = state._replace(local=local, feedback=(feedback,))
         self._push(send, step, 0, message)
+        self._latest = (params, update) if compiled.copies else None
         self.state, self.steps = state, step
 
     def step(self, grads: Tree, send: Send) -> None:
@@ -110,7 +126,7 @@ class Replica:
         arguments = (state.params, state.local, grads, self._context(step), self.clock)
         if due := [j for j in range(compiled.fragments.count) if compiled.rule.due(step, j)]:
             update, local = compiled.step(*arguments)
-            self.state = self._exchanged(due, update, step, send)._replace(local=local)
+            self.state = self._exchanged(due, update, local, step, send)
         else:
             params, local = compiled.local_step(*arguments)
             self.state = state._replace(params=params, local=local)
@@ -124,7 +140,11 @@ class Replica:
         if behind and any((own != anchor).any() for own, anchor in pairs):
             nothing = trees.wide_zeros(self.state.params)
             self.state = self._exchanged(
-                behind, nothing, self.steps, lambda p: send(p._replace(early=True))
+                behind,
+                nothing,
+                self.state.local,
+                self.steps,
+                lambda p: send(p._replace(early=True)),
             )
 
     def _context(self, step: int) -> Context:
@@ -139,7 +159,9 @@ class Replica:
         self.version = reply.version
         return reply
 
-    def _exchanged(self, due: list[int], update: Tree, step: int, send: Send) -> ReplicaState:
+    def _exchanged(
+        self, due: list[int], update: Tree, local: Tree, step: int, send: Send
+    ) -> ReplicaState:
         compiled, state, feedback = self._compiled, self.state, list(self.state.feedback)
         split, join = compiled.fragments.split, compiled.fragments.join
         if compiled.rule.split_leaves:
@@ -152,4 +174,6 @@ class Replica:
             anchors[j], met = devices.to_device((reply.center, reply.contribution), self.device)
             updates[j] = compiled.adopt(*own, anchors[j], met, context)
         moved = compiled.apply(state.params, join(updates))
-        return ReplicaState(moved, join(anchors), state.local, tuple(feedback))
+        if compiled.copies:
+            local = compiled.follow(local, state.params, update, moved)
+        return ReplicaState(moved, join(anchors), local, tuple(feedback))

@@ -3,8 +3,9 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
+import jax
 import optax
 
 _T = TypeVar("_T")
@@ -14,7 +15,8 @@ def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
     """Returns `value` as an int, if it is one and is at least `minimum`."""
     message = f"{name} must be a whole number, {minimum} or more, but got {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{message} Pass a Python int.")
+        hint = isinstance(value, jax.Array) * "; with inject_hyperparams, list it in static_args"
+        raise TypeError(f"{message} Pass a Python int{hint}.")
     if int(value) < minimum:
         raise ValueError(message)
     return int(value)
@@ -32,6 +34,17 @@ def number_between(
     if not (low < number < high or (number, left) == (low, "[") or (number, right) == (high, "]")):
         raise ValueError(message)
     return number
+
+
+def hyperparameter(
+    name: str, value: object, low: float, high: float = math.inf, *, closed: str = ""
+) -> float:
+    """`number_between`, for one that `optax.inject_hyperparams` may make an array or trace."""
+    if isinstance(value, jax.Array) and not value.shape:
+        if isinstance(value, jax.core.Tracer):
+            return cast(float, value)
+        value = value.item()
+    return number_between(name, value, low, high, closed=closed)
 
 
 def instance(name: str, value: object, kind: type[_T]) -> _T:

@@ -94,6 +94,14 @@ class Group:
     def max(self, tree: Tree) -> Tree:
         return self._all_reduce(lax.pmax, tree)
 
+    def agree(self, values: list[Tree]) -> list[jax.Array]:
+        """Whether each of `values` has the same bits on all workers, going by a checksum."""
+        sums = jnp.stack(list(map(trees.checksum, values)))
+        if not self.names:
+            return [jnp.bool(True)] * len(values)
+        pooled = self.pool(sums)
+        return list((pooled == pooled[:1]).all(0))
+
     def gather(self, x: jax.Array) -> jax.Array:
         """Every worker's `x`, stacked in worker order."""
         self._count(x, self.size - 1)

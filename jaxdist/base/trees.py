@@ -79,6 +79,39 @@ def all_finite(tree: Tree) -> jax.Array:
     return jnp.all(jnp.array(checks))
 
 
+def checksum(tree: Tree) -> jax.Array:
+    """Of the floats' bits in float32. It is the same however they are sharded."""
+    total = jnp.uint32(0)
+    for leaf in jax.tree.leaves(tree):
+        for part in (jnp.real(leaf), jnp.imag(leaf))[: 1 + jnp.iscomplexobj(leaf)]:
+            bits = jnp.asarray(part, jnp.float32).view(jnp.uint32)
+            # Mixed, or sums of the zeros in the low bits and of opposite signs would collide.
+            mixed = (bits ^ (bits >> 15)) * np.uint32(2654435761)
+            total = 3 * total + (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)
+    return total
+
+
+def rounded_like(tree: Tree, like: Tree) -> Tree:
+    """`tree` with no more digits than `like` can hold. XLA would skip a cast there and back."""
+
+    def rounded(leaf: Leaf, twin: Leaf) -> Leaf:
+        if dtype_of(twin).itemsize >= 4:
+            return leaf
+        digits = jnp.finfo(dtype_of(twin))
+        near = jax.lax.reduce_precision(leaf, jnp.finfo(dtype_of(leaf)).nexp, digits.nmant)
+        if digits.nexp == 8:
+            return near
+        unit = float(digits.smallest_subnormal)
+        return jnp.where(abs(leaf) < float(digits.tiny), jnp.round(leaf / unit) * unit, near)
+
+    return jax.tree.map(rounded, tree, like)
+
+
+def is_placeholder(params: Tree) -> bool:
+    """What `optax.tree.map_params` hands to `init`, to see which state is like the parameters."""
+    return type(params).__name__ == "_ParamsPlaceholder"
+
+
 def nbytes(tree: Tree) -> int:
     return sum(int(np.prod(np.shape(x))) * dtype_of(x).itemsize for x in jax.tree.leaves(tree))
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxdist.base import trees
+from jaxdist.base import meshes, trees
 from jaxdist.base.trees import Leaf, Tree
 from jaxdist.state import without_axes
 
 _FORMAT_1_TAG = re.compile(r"(tag/jaxdist:[^:/]*):[^/]*$")
+_BASIS = re.compile(r"(^|/)feedback/\d+/codec/\d+$")
 
 
 class Type(NamedTuple):
@@ -37,6 +38,28 @@ def by_name(tree: Tree, version: int) -> dict[str, Leaf]:
                 f"Leaf {name} is a {type(leaf).__name__}. Save only arrays and numbers."
             )
     return leaves
+
+
+def with_stored_bases(like: Tree, saved: dict[str, Type], version: int) -> Tree:
+    """`like`, for `power_sgd` bases that were stored with only a leaf's last axis as columns."""
+
+    def as_stored(name: str, leaf: Leaf) -> Leaf:
+        if not _BASIS.search(name) or saved.get(name) == type_of(leaf):
+            return leaf
+        owner = name[: name.rindex("feedback/")]
+        stacked = len(saved[f"{owner}step"].shape) if f"{owner}step" in saved else 0
+        shape = np.shape(leaf)
+        if len(shape) < stacked + 3:
+            return leaf
+        if name not in saved:  # it went whole
+            return None
+        shape = (*shape[:stacked], *shape[-2:])
+        sharding = meshes.named_sharding(leaf)
+        sharding = sharding and sharding.update(spec=jax.P(*sharding.spec[:stacked]))
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
+
+    pairs = by_name(like, version).items()
+    return jax.tree.unflatten(jax.tree.structure(like), [as_stored(*pair) for pair in pairs])
 
 
 def type_of(leaf: Leaf) -> Type:

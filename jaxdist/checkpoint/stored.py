@@ -96,6 +96,7 @@ class Stored:
         return item in self._types
 
     def read(self, item: str, like: Tree) -> Tree:
+        like = leaves.with_stored_bases(like, self._types.get(item, {}), self.version)
         wanted = leaves.by_name(like, self.version)
         self._check_fits(item, {name: leaves.type_of(leaf) for name, leaf in wanted.items()})
         places = {name: leaves.placement(name, leaf) for name, leaf in wanted.items()}

@@ -12,6 +12,8 @@ from jaxdist.base.trees import Tree
 from jaxdist.codecs import feedback
 from jaxdist.codecs.feedback import Feedback, filled_leaves, with_filled_leaves
 
+_FEW_COLUMNS = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class PowerSGD:
@@ -28,7 +30,9 @@ class PowerSGD:
         pending, spoiled = feedback.put_in(state, tree)
         bases = {i: q for i, q in enumerate(state.codec) if q is not None}
 
-        first = [_dot(x, bases[i]) if i in bases else x for i, x in enumerate(pending)]
+        first = [
+            _dot(x, bases[i], bases[i].ndim - 1) if i in bases else x for i, x in enumerate(pending)
+        ]
         totals, vetoes = add_up((first, spoiled.astype(jnp.float32)))
         lefts = {i: _orthonormal(totals[i]) for i in bases}
         own = {
@@ -38,20 +42,33 @@ class PowerSGD:
 
         unsent, states = [jnp.zeros_like(x) for x in pending], list(state.codec)
         for i in bases:
-            totals[i] = _dot(lefts[i], rights[i].T)
-            unsent[i] = pending[i] - _dot(lefts[i], own[i].T)
+            totals[i] = _product(lefts[i], rights[i])
+            unsent[i] = pending[i] - _product(lefts[i], own[i])
             # A zero column would stay zero for good.
-            found = jnp.any(rights[i] != 0, axis=0, keepdims=True)
-            states[i] = jnp.where(found, _scaled(rights[i]), self._first_basis(pending[i]))
+            found = jnp.any(rights[i] != 0, axis=range(rights[i].ndim - 1), keepdims=True)
+            states[i] = jnp.where(found, _scaled(rights[i]), _random(rights[i].shape))
         total = feedback.spoil(with_filled_leaves(state.residual, totals), vetoes > 0)
         return total, feedback.keep(state._replace(codec=tuple(states)), unsent)
 
     def _first_basis(self, leaf: jax.Array) -> Tree:
-        """The same on every worker; None for a leaf that is smaller whole."""
-        *leading, columns = jnp.shape(leaf) or (1,)
-        if self.rank * (math.prod(leading) + columns) >= jnp.size(leaf):
-            return None
-        return jax.random.normal(jax.random.key(0), (columns, self.rank), jnp.float32)
+        """None for a leaf that is smaller whole. Its shape says which axes are the columns."""
+        shape = jnp.shape(leaf) or (1,)
+
+        def floats(split: int) -> int:
+            return self.rank * (math.prod(shape[:split]) + math.prod(shape[split:]))
+
+        last = len(shape) - 1
+        split = last if shape[-1] >= _FEW_COLUMNS else min(range(last, -1, -1), key=floats)
+        return None if floats(split) >= jnp.size(leaf) else _random((*shape[split:], self.rank))
+
+
+def _random(shape: tuple[int, ...]) -> jax.Array:
+    """The same on every worker."""
+    return jax.random.normal(jax.random.key(0), shape, jnp.float32)
+
+
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    return _dot(left, jnp.moveaxis(right, -1, 0))
 
 
 def _dot(left: jax.Array, right: jax.Array, axes: int | list[list[int]] = 1) -> jax.Array:
@@ -59,11 +76,13 @@ def _dot(left: jax.Array, right: jax.Array, axes: int | list[list[int]] = 1) -> 
 
 
 def _orthonormal(factor: jax.Array) -> jax.Array:
-    return jnp.linalg.qr(_scaled(factor.reshape(-1, factor.shape[-1])))[0].reshape(factor.shape)
+    left = jnp.linalg.qr(_scaled(factor.reshape(-1, factor.shape[-1])))[0].reshape(factor.shape)
+    # Past the factor's rank QR makes columns up, which would move rows that have no gradient.
+    return jnp.where((factor != 0).any(-1, keepdims=True), left, 0)
 
 
 def _scaled(columns: jax.Array) -> jax.Array:
-    most = jnp.abs(columns).max(0, keepdims=True)
+    most = jnp.abs(columns).max(range(columns.ndim - 1), keepdims=True)
     return columns / jnp.where(most > 0, most, 1)
 
 
@@ -72,9 +91,10 @@ def power_sgd(rank: int) -> PowerSGD:
 
         P = orthonormal(Σ M Q);   Q ← Σ Mᵀ P;   Σ M ≈ P Qᵀ
 
-    A leaf's last axis is its columns; vectors go whole. The factors are summed by all-reduce, so
-    traffic does not grow with the workers. It takes two dependent all-reduces, so it runs only in
-    lockstep and is not a `Codec`.
+    A leaf's last axis is its columns. If that is shorter than 16, as in Equinox's kernels, the
+    axes are divided where it costs least. Vectors go whole. The factors are summed by all-reduce,
+    so traffic does not grow with the workers. It takes two dependent all-reduces, so it runs only
+    in lockstep and is not a `Codec`.
 
     Args:
         rank: The factors' rank. An m × n matrix costs `rank` · (m + n) floats.

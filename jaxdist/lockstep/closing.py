@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist.base import trees
+from jaxdist.base import arguments, trees
 from jaxdist.base.trees import Tree
 from jaxdist.state import find_states, holds_work, is_state
 
@@ -64,6 +64,36 @@ def close(
     return trees.map_with_path(lambda path, _: moved[path], params), jax.tree.unflatten(
         structure, nodes
     )
+
+
+def flush(
+    tx: optax.GradientTransformation, opt_state: Tree, params: Tree, **extra: Tree
+) -> tuple[Tree, Tree]:
+    """Ends a run in an exchange, whatever is wrapped around the method.
+
+    Call it on every worker, as you would `tx.update`, once the last step's updates are applied. It
+    hands in what a period or an `accumulate` window still holds.
+
+    Args:
+        tx: The whole optimizer.
+        opt_state: One worker's state of it.
+        params: That worker's parameters.
+        **extra: Any extra arguments that `tx.update` needs.
+
+    Returns:
+        The updates to apply, and the new state.
+
+    Examples:
+        >>> import jaxdist, optax
+        >>> tx = optax.MultiSteps(jaxdist.local_sgd(sync_every=10, axis_name=None), 1)
+        >>> updates, state = tx.update(3.0, tx.init(0.0), 0.0)
+        >>> updates, state = jaxdist.flush(tx, state, 3.0)
+        >>> float(jaxdist.eval_params(state, 3.0 + updates))
+        3.0
+    """
+    if not find_states(opt_state):
+        raise ValueError("opt_state holds no jaxdist state. Call flush(tx, opt_state, params).")
+    return close(arguments.transformation("tx", tx), opt_state, params, extra)
 
 
 def instead_of_step(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

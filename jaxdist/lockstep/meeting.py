@@ -12,6 +12,7 @@ from jaxdist.base.shards import Spread
 from jaxdist.base.trees import Flag, Tree
 from jaxdist.codecs import wire
 from jaxdist.codecs.summing import AnyCodec
+from jaxdist.copies import Copies
 from jaxdist.lockstep import sharded_sum, weights
 from jaxdist.rule import Context, Rule
 from jaxdist.state import Traffic, find_states
@@ -22,6 +23,7 @@ class Method:
     rule: Rule
     axes: tuple[str, ...]
     codec: AnyCodec | None
+    copies: Copies = dataclasses.field(default_factory=lambda: Copies({}))
 
 
 class Part(NamedTuple):
@@ -33,6 +35,7 @@ class Part(NamedTuple):
     feedback: Tree
     traffic: Traffic
     move: Tree = None  # what the worker has yet to make of the latest exchange, with an overlap
+    lost: Tree = None  # whether the workers have no center in common, if that is in doubt
 
 
 def meet(

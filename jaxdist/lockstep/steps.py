@@ -14,12 +14,20 @@ from jaxdist.base.collectives import Group
 from jaxdist.base.shards import Spread, spread_of
 from jaxdist.base.trees import Flag, Tree
 from jaxdist.fragments import Fragments
-from jaxdist.lockstep import sharded_sum, weights
+from jaxdist.lockstep import sharded_sum, starting, weights
 from jaxdist.lockstep.meeting import Method, Part, meet
 from jaxdist.lockstep.turn import Turn
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse import rows
-from jaxdist.state import Overlapping, RuleState, axes_within, find_states, holds_work
+from jaxdist.state import (
+    Overlapping,
+    RuleState,
+    axes_within,
+    find_states,
+    holds_work,
+    same_dtypes,
+    with_verdict,
+)
 
 
 def together(
@@ -28,6 +36,7 @@ def together(
     update, local = method.rule.step(state.local, params, grads, context)
     part = Part(update, params, state.shared[0], state.feedback[0], state.traffic)
     _, change, part = meet(method, _spread(method, state, grads, params), part, params, context)
+    local = method.copies.follow(local, update, change, params)
     return change, state._replace(
         local=local, shared=(part.shared,), feedback=(part.feedback,), traffic=part.traffic
     )
@@ -41,7 +50,8 @@ def periodic(
     due = [rule.due(context.step, j) for j in range(Fragments.of(rule, params).count)]
     warm = context.step > rule.warmup_steps
     early = [flush is not False and flush & jnp.logical_not(now) & warm for now in due]
-    return _turns(method, step, state, stepped, params, context, (due, early, flush))
+    first = starting.is_in_doubt() and context.step == rule.warmup_steps + 1
+    return _turns(method, step, state, stepped, params, context, (due, early, flush), first)
 
 
 def closing(
@@ -77,6 +87,7 @@ def _turns(
     params: Tree,
     context: Context,
     plan: tuple[Sequence[Flag], Sequence[Flag], Flag],
+    first: Flag = False,
 ) -> tuple[Tree, RuleState]:
     """The exchanges that follow the rule's own `step`, which led from `before` to `state`."""
     (due, early, flush), rule, spread = plan, method.rule, _spread(method, before, params, params)
@@ -86,17 +97,20 @@ def _turns(
     update, center, traffic = rows.settle(step, params, like=step), state.center, state.traffic
     move = before.local.move if rule.overlap else None
     shared, feedback = [*state.shared], [*state.feedback]
+    lost = None if first is False else jnp.bool(False)
     for j in range(fragments.count):
         # As under every driver, those that are due commit before those that are flushed.
         ahead = jnp.where(early[j], sum(due) + sum(early[:j]), sum(due[:j]))
         commits = context.round + ahead.astype(jnp.int32)
         turn = Turn(method, spread, axes, fragments, j, dataclasses.replace(context, round=commits))
         whole = Part(update, center, shared[j], feedback[j], traffic, move)
-        update, center, shared[j], feedback[j], traffic, move = turn.take(
-            whole, step, params, due[j], early[j], flush
+        update, center, shared[j], feedback[j], traffic, move, lost = turn.take(
+            whole._replace(lost=lost), step, params, (due[j], early[j], flush), first
         )
+    local = method.copies.follow(state.local, step, update, params)
     return update, state._replace(
-        local=Overlapping(state.local, move) if rule.overlap else state.local,
+        tag=state.tag if lost is None else with_verdict(state.tag, lost),
+        local=Overlapping(local, move) if rule.overlap else local,
         center=center,
         shared=tuple(shared),
         feedback=tuple(feedback),
@@ -111,7 +125,7 @@ def _alone_or_warming_up(
         grads: Tree = grads, local: Tree = state.local, context: Context = context
     ) -> tuple[Tree, RuleState]:
         update, local = method.rule.step(local, params, grads, context)
-        local = trees.keep_dtypes(local, state.local)
+        local = same_dtypes(local, state.local)
         return trees.keep_dtypes(update, params), state._replace(local=local)
 
     def warm_up() -> tuple[Tree, RuleState]:

@@ -1,5 +1,8 @@
 """A rule as an optax transformation: its state, its checks, and which kind of step it takes."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
@@ -10,9 +13,10 @@ from jaxdist.base.collectives import DEFAULT_AXIS, AxisName, Group
 from jaxdist.base.trees import Count, Flag, Tree
 from jaxdist.codecs import summing
 from jaxdist.codecs.summing import AnyCodec
+from jaxdist.copies import Copies
 from jaxdist.fragments import Fragments
 from jaxdist.freezing import Frozen, freeze
-from jaxdist.lockstep import closing, steps, weights
+from jaxdist.lockstep import closing, starting, steps, weights, witness
 from jaxdist.lockstep.meeting import Method
 from jaxdist.rule import Context, Rule
 from jaxdist.sparse import rows
@@ -39,7 +43,8 @@ def from_rule(
 
     Its `update` takes two arguments of its own. `flush`, a boolean that all workers agree on,
     makes the step end in an exchange even if none is due. `worker_weight` makes the mean over
-    workers a weighted one. Other extra arguments reach the rule; `commit` gets the mean `value`.
+    workers a weighted one. Other extra arguments reach the rule. `commit` gets the workers'
+    mean of `value`, `grad`, `value_fn` and `obj_fn`.
 
     Args:
         rule: The algorithm.
@@ -99,7 +104,7 @@ def with_flush(extra: dict[str, Tree], flush: Flag, inner_state: Tree) -> dict[s
 class Lockstep(Method):
     def init(self, params: Tree) -> RuleState:
         trees.check_parameters(params)
-        center = None if self.rule.sync_every is None else trees.widen(params)
+        center = None if self.rule.sync_every is None else starting.first_center(params, self.axes)
         parts = Fragments.of(self.rule, params).split(params if center is None else center)
         local = self.rule.init_local(params)
         holds_back = self.codec is not None or center is not None
@@ -112,7 +117,16 @@ class Lockstep(Method):
             feedback=tuple(summing.init(self.codec, part) for part in parts),
             traffic=Traffic.of(),
         )
-        return fresh_state(state, params)
+        return self._outline(state) if trees.is_placeholder(params) else fresh_state(state, params)
+
+    def _outline(self, state: RuleState) -> RuleState:
+        """With one leaf in place of each part whose structure depends on the parameters'."""
+        if self.rule.fragments > 1:
+            return state._replace(shared=state.step, feedback=state.step)  # type: ignore[arg-type]
+        if (sample := summing.init(self.codec, jnp.zeros(1))) is None:
+            return state
+        outline = sample._replace(residual=state.feedback[0].residual, codec=state.step)  # type: ignore[arg-type]
+        return state._replace(feedback=(outline,))
 
     def update(
         self,
@@ -130,21 +144,35 @@ class Lockstep(Method):
         self._check(grads, state, params, Group(self.axes))
         extra = with_flush(extra, flush, (state.local, state.shared))
         context = self._context(state, state.step + 1, extra)
+        dtypes = tuple(map(trees.dtype_of, jax.tree.leaves(grads, rows.is_deferred)))
+        context = dataclasses.replace(context, dtypes=dtypes)
+        method = self._with_copies(self.rule, state, params, grads, context)
         if worker_weight is not None:
             weight = weights.checked(worker_weight)
             context = weights.weighed(self.rule, self.axes, state, context, weight)
             grads = weights.silenced(grads, weight)
         if self.rule.sync_every is None:
-            update, new = steps.together(self, grads, state, params, context)
+            update, new = steps.together(method, grads, state, params, context)
         else:
-            update, new = steps.periodic(self, grads, state, params, context, flush)
+            update, new = steps.periodic(method, grads, state, params, context, flush)
         update = trees.keep_dtypes(update, grads if params is None else params)
-        return update, same_types(new._replace(step=state.step + 1), state)
+        return witness.noted(update, same_types(new._replace(step=state.step + 1), state))
 
     def close(self, state: RuleState, params: Tree, extra: dict[str, Tree]) -> tuple[Tree, Tree]:
-        method = Method(self.rule.map_inner(closing.instead_of_step), self.axes, self.codec)
-        update, new = steps.closing(method, state, params, self._context(state, state.step, extra))
-        return trees.keep_dtypes(update, params), same_types(new, state)
+        context, rule = self._context(state, state.step, extra), self.rule
+        method = self._with_copies(
+            rule.map_inner(closing.instead_of_step), state, params, params, context
+        )
+        update, new = steps.closing(method, state, params, context)
+        return witness.noted(trees.keep_dtypes(update, params), same_types(new, state))
+
+    def _with_copies(
+        self, rule: Rule, state: RuleState, params: Tree, grads: Tree, context: Context
+    ) -> Method:
+        local = state.local.own if rule.overlap else state.local
+        return Method(
+            rule, self.axes, self.codec, Copies.of(self.rule, local, params, grads, context)
+        )
 
     def _context(self, state: RuleState, step: Count, extra: dict[str, Tree]) -> Context:
         group, commits = Group(self.axes), state.traffic.exchanges[0].astype(jnp.int32)
@@ -162,6 +190,11 @@ class Lockstep(Method):
                     "Call update(grads, state, params)."
                 )
             trees.check_same_shapes("params", params, "the tree given to init", state.center)
+        if isinstance(params, optax.LookaheadParams) and not isinstance(grads, type(params)):
+            raise ValueError(
+                f"{self.rule.name} cannot hold optax.lookahead, whose parameters are not shaped "
+                "like their gradients. Put it around the method: lookahead(synchronous(...))."
+            )
         if params is not None:
             trees.check_same_shapes("the gradients", grads, "params", params)
         if self.codec is not None and self.rule.sync_every is None:

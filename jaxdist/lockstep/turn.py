@@ -13,6 +13,7 @@ from jaxdist.base.branching import branch
 from jaxdist.base.shards import Spread
 from jaxdist.base.trees import Flag, Tree
 from jaxdist.fragments import Fragments
+from jaxdist.lockstep import starting
 from jaxdist.lockstep.meeting import Method, Part, meet
 from jaxdist.rule import Context
 from jaxdist.sparse import rows
@@ -27,10 +28,11 @@ class Turn(NamedTuple):
     context: Context
 
     def take(
-        self, whole: Part, step: Tree, params: Tree, due: Flag, early: Flag, flush: Flag
+        self, whole: Part, step: Tree, params: Tree, plan: tuple[Flag, Flag, Flag], first: Flag
     ) -> Part:
         """`whole` has all leaves. `step` is the rule's own update, which its tables have taken."""
         fragments, j, rule = self.fragments, self.fragment, self.method.rule
+        due, early, flush = plan
         # Only the fragment's rows pass through the branch, which copies whatever it returns.
         idle = _map_trees(lambda tree: fragments.part(tree, j), whole)
         lands = bool(rule.overlap) and rule.due(self.context.step - rule.overlap, j) | flush
@@ -39,15 +41,29 @@ class Turn(NamedTuple):
             steps = fragments.part(rows.densify(step, params), j)
             start, update = rows.unsettle(idle.update, steps, fragments.part(params, j))
             part = idle._replace(update=trees.widen(update))
+            if first is not False:
+                part = self._recentered_if(first, part, start)
             if rule.overlap:
                 part = self._overlapped(part, start, lands, due | early, early, flush)
-            else:
+            elif first is False:
                 part = self._exchanged(part, start, early)
+            else:
+                part = self._if(due | early, lambda: self._exchanged(part, start, early), part)
             update = rows.settle(part.update, start, like=idle.update)
             return trees.keep_dtypes(part._replace(update=update), idle)
 
-        part = branch(due | early | lands, self.axes, busy, lambda: idle)
+        part = branch(due | early | lands | first, self.axes, busy, lambda: idle)
         return _map_trees(lambda new, old: fragments.paste(old, new, j), part, whole)
+
+    def _if(self, predicate: Flag, change: Callable[[], Part], part: Part) -> Part:
+        return branch(predicate, self.axes, lambda: trees.keep_dtypes(change(), part), lambda: part)
+
+    def _recentered_if(self, first: Flag, part: Part, start: Tree) -> Part:
+        def recentered() -> Part:
+            center, lost = starting.recentered(part.center, start, self.method.axes)
+            return part._replace(center=center, lost=part.lost | lost)
+
+        return self._if(first, recentered, part)
 
     def _exchanged(self, part: Part, params: Tree, early: Flag) -> Part:
         update = part.update
@@ -80,9 +96,9 @@ class Turn(NamedTuple):
             new = self._exchanged(part, params, early)
             move = _only_if(jnp.logical_not(flush), trees.subtract(new.update, part.update))
             update = optax.tree.where(flush, new.update, part.update)
-            return trees.keep_dtypes(new._replace(update=update, move=move), part)
+            return new._replace(update=update, move=move)
 
-        return branch(sends, self.axes, send, lambda: part)
+        return self._if(sends, send, part)
 
 
 def _only_if(flag: Flag, tree: Tree) -> Tree:

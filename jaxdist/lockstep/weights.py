@@ -69,12 +69,12 @@ def weighed(
 
 def agreed(context: Context, axes: tuple[str, ...]) -> Context:
     """For what all workers compute alike: with their mean as the loss, weighted as they are."""
-    if (value := context.extra.get("value")) is None:
-        return context
-    value = value if context.share is None else scaled(value, context.share)
-    return dataclasses.replace(
-        context, extra={**context.extra, "value": extras.mean_value(value, axes)}
-    )
+
+    def mean(tree: Tree) -> Tree:
+        own = tree if context.share is None else scaled(tree, context.share)
+        return extras.mean_value(own, axes)
+
+    return dataclasses.replace(context, extra=extras.of_mean_loss(context.extra, mean))
 
 
 def held(stored: jax.Array) -> jax.Array:

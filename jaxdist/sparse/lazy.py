@@ -20,6 +20,7 @@ from jaxdist.state import find_states
 class Lazy:
     inner: optax.GradientTransformationExtraArgs
     _plans: dict[Hashable, rowwise.Plan] = dataclasses.field(default_factory=dict)
+    _checked: set[Hashable] = dataclasses.field(default_factory=set)
 
     def update(
         self, updates: Tree, state: Tree, params: Tree | None = None, **extra: Tree
@@ -46,12 +47,16 @@ class Lazy:
             )
 
         some_state = touched(state, plan.layout)
-        steps, stepped = self.inner.update(
+        shown = (
             jax.tree.unflatten(structure, grads),
             some_state,
             touched(params, range(len(leaves))),
-            **extra,
         )
+        key = (structure, params is None, *map(np.shape, (*leaves, *grads)))
+        if key not in self._checked:
+            rowwise.check_blind_to_length(self.inner, (updates, state, params), shown, extra)
+            self._checked.add(key)
+        steps, stepped = self.inner.update(*shown, **extra)
         steps, stepped = jax.tree.leaves(steps), trees.keep_dtypes(stepped, some_state)
         indices = {i: after(merged[i][0], steps[i]) for i in merged}
         parts = zip(jax.tree.leaves(state), jax.tree.leaves(stepped), plan.layout, strict=True)
@@ -85,6 +90,9 @@ class Lazy:
 
     def __getstate__(self) -> dict[str, Tree]:
         return {"inner": self.inner, "_plans": {}}
+
+    def __setstate__(self, state: dict[str, Tree]) -> None:
+        self.__dict__.update(state, _checked=set())
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

@@ -34,12 +34,18 @@ _KEEP_ZERO = {
     *("integer_pow", "neg", "pvary", "real", "reduce_max", "reduce_sum", "reshape", "sign"),
     *("sqrt", "square", "squeeze", "stop_gradient", "sub", "tanh", "transpose"),
 }
+_ONLY_SHAPES = {"broadcast_in_dim", "convert_element_type", "jit", "pvary", "reshape", "squeeze"}
 _IDEMPOTENT = {"reduce_and", "reduce_max", "reduce_min", "reduce_or"}
 _MIXING = (
     *("all_", "conv_", "cum", "fft", "gather", "geqrf", "pmax", "pmin", "ppermute", "psum", "qr"),
     *("reduce_window", "rev", "scan", "scatter", "sort", "svd", "while"),
 )
-_WINDOWED = (optax.MultiStepsState, optax.ApplyEvery, optax.contrib.ScheduleFreeState)
+_WINDOWED = (
+    optax.MultiStepsState,
+    optax.ApplyEvery,
+    optax.contrib.ScheduleFreeState,
+    optax.contrib.SAMState,
+)
 
 
 class _Refusal(Exception):
@@ -75,6 +81,31 @@ def owners(inner: optax.GradientTransformation, params: Tree) -> dict[int, int]:
             if owner is not None and leaf.shape[:1] == leaves[owner].shape[:1]:
                 found[i] = owner
     return dict(sorted(found.items()))
+
+
+def check_blind_to_length(
+    inner: optax.GradientTransformationExtraArgs, whole: Tree, shown: Tree, extra: dict[str, Leaf]
+) -> None:
+    """Raises unless `inner` does to the `shown` arguments, of some rows, as to the `whole`."""
+
+    def operations(jaxpr: Jaxpr) -> Iterator[str]:
+        for eqn in jaxpr.eqns:
+            yield from {eqn.primitive.name} - _ONLY_SHAPES
+            for body in jaxprs_in_params(eqn.params):
+                yield from operations(body)
+
+    def program(*arguments: Tree) -> list[str]:
+        def update(grads: Tree, state: Tree, params: Tree) -> Tree:
+            return inner.update(grads, state, params, **extra)
+
+        return list(operations(jax.make_jaxpr(update)(*_resized(arguments, {})).jaxpr))
+
+    if program(*whole) != program(*shown):
+        raise ValueError(
+            "The optimizer inside lazy decides something by a table's size, as a mask function "
+            "may, but it is shown only the rows that have a gradient. Pass the mask as a tree of "
+            "booleans, made from the parameters beforehand."
+        )
 
 
 def _markers(leaves: list[Leaf]) -> Iterator[int]:

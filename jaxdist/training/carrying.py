@@ -7,19 +7,14 @@ import optax
 
 from jaxdist.base import abstract, meshes, processes, trees
 from jaxdist.base.trees import Leaf, Path, Tree
+from jaxdist.clock import SKIPPING
 from jaxdist.data import ArrayBatches, BatchSource, Leg
 from jaxdist.inspection import merged
 from jaxdist.lockstep.transformation import driver_of
 from jaxdist.lockstep.wrapper import Wrapper
 from jaxdist.state import Overlapping, RuleState, find_states, is_state, outermost
 
-# These call what they wrap on some steps only, so its count is not the run's.
-_SKIPPING = (
-    optax.MultiStepsState,
-    optax.ApplyIfFiniteState,
-    optax.ConditionallyMaskState,
-    optax.ConditionallyTransformState,
-)
+_SKIPPING = (*SKIPPING, optax.ApplyIfFiniteState)
 
 
 def carried(tx: optax.GradientTransformation, params: Tree, given: Tree) -> tuple[Tree, int]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdist.base import trees
 from jaxdist.base.trees import Tree
 from jaxdist.data import ArrayBatches
-from jaxdist.iterables import Dealer
+from jaxdist.iterables import Dealer, unmasked
 from jaxdist.job import Job
 from jaxdist.workers import Workers, placing
 
@@ -71,7 +71,7 @@ class Feed:
             batches = []
             for worker, stream in streams.items():
                 try:
-                    batches.append(next(stream))
+                    batches.append(unmasked(next(stream)))
                 except StopIteration:
                     message = f"Worker {worker} ran out of data after {step} of {job.steps} steps."
                     if len(streams) < workers.size:  # other processes would not know

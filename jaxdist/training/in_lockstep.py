@@ -18,9 +18,9 @@ from jaxdist.checkpoint import resize
 from jaxdist.checkpoint.stored import Stored
 from jaxdist.inspection import eval_params, evaluation_point, merged, metrics
 from jaxdist.job import Job
-from jaxdist.lockstep import closing
+from jaxdist.lockstep import closing, starting, witness
 from jaxdist.state import find_states, holds_work
-from jaxdist.training import carrying, optimizers
+from jaxdist.training import audit, carrying, optimizers
 from jaxdist.training.feeding import Feed
 from jaxdist.training.losses import SLOTS, Losses
 from jaxdist.training.report import Reporter, Result, Views
@@ -40,13 +40,14 @@ class _State(NamedTuple):
 def train(
     job: Job, workers: Workers, reporter: Reporter, checkpoints: Checkpoints | None
 ) -> Result:
+    audit.check_centers(job.optimizer, job.params)
     feed, interruption = Feed(job, workers), reporter.interruption
     step_fn = workers.map(functools.partial(_step, job, workers, feed)).lean  # type: ignore[attr-defined]
     stored, start, batches = _starting_point(job, workers, feed, checkpoints)
     state = _State._make((*_first_state(job, workers, stored), workers.replicate(start)))
     is_last = {flag: workers.place(np.full(len(workers.local), flag)) for flag in (False, True)}
     frozen = workers.replicate(job.frozen) if job.split else None
-    ring = workers.replicate(np.zeros(SLOTS))
+    ring = workers.replicate(np.zeros(SLOTS + 1))
     views = Views(
         lambda: evaluation_point(state.opt_state, eval_params(state.opt_state, state.params)),
         lambda: metrics(state.opt_state),
@@ -72,6 +73,7 @@ def train(
             unflushed, *_ = step_fn(
                 jax.tree.map(jnp.copy, state), ring, batch, is_last[False], frozen
             )
+        exchanges = audit.exchanges(state.opt_state) if last else []
         state, ring, aux = step_fn(state, ring, batch, is_last[last], frozen)
         interruption.holding = True
         try:  # while the devices work
@@ -88,7 +90,12 @@ def train(
             losses.read(step, ring)
         if checkpoints and (due or stops):
             save(step, unflushed or state)
-        if stops and holds_work(state.opt_state):
+        lost = (
+            last
+            and optimizers.is_wrapped(job.optimizer)
+            and audit.flush_was_lost(exchanges, state.opt_state)
+        )
+        if lost or (stops and holds_work(state.opt_state)):
             state = workers.map(functools.partial(_close, job))(state, ring)
         if last or stops:
             break
@@ -182,16 +189,20 @@ def _step(
     _check_connected(opt_state, workers)
     request = model_state, feed.pick(batches, taken), Group((DEFAULT_AXIS,)).index(), taken
     (loss, (model_state, aux)), grads = job.loss_and_grads(params, *request)
-    updates, opt_state = extras.offering(
-        optimizers.extra_for(job.optimizer, loss),
-        lambda extra: job.optimizer.update(grads, opt_state, params, flush=is_last, **extra),
-    )
-    ring = jnp.where(jnp.arange(SLOTS) == taken % SLOTS, loss.astype(ring.dtype), ring)
-    return (
-        _State(optax.apply_updates(params, updates), opt_state, model_state, taken + 1),
-        ring,
-        aux,
-    )
+    wrapped, before, fault = optimizers.is_wrapped(job.optimizer), opt_state, ring[SLOTS]
+    if wrapped:
+        grads, opt_state = audit.bad_for_all(grads, before), witness.called(before, params)
+    with starting.assured():
+        updates, opt_state = extras.offering(
+            optimizers.extra_for(job.optimizer, loss) | {"flush": is_last},
+            lambda extra: job.optimizer.update(grads, opt_state, params, **extra),
+        )
+    params = optax.apply_updates(params, updates)
+    if wrapped:
+        opt_state, found = audit.audited(before, opt_state, updates, params)
+        ring = jnp.where(jnp.arange(SLOTS + 1) == SLOTS, jnp.where(fault > 0, fault, found), ring)
+    ring = jnp.where(jnp.arange(SLOTS + 1) == taken % SLOTS, loss.astype(ring.dtype), ring)
+    return _State(params, opt_state, model_state, taken + 1), ring, aux
 
 
 def _close(job: Job, state: _State, ring: jax.Array) -> _State:

@@ -9,10 +9,11 @@ import numpy as np
 from jaxdist.base import processes
 from jaxdist.base.trees import Tree
 from jaxdist.job import Job, check_loss
+from jaxdist.training import audit
 from jaxdist.training.report import Reporter, Views, mean_aux
 from jaxdist.workers import Workers
 
-SLOTS = 128  # each step writes its loss into a ring of this many, on the device
+SLOTS = 128  # each step writes its loss into a ring of this many, on the device; a fault follows
 _SECONDS = 0.05  # of steps that the host may run ahead, so that a NaN or Ctrl-C shows soon
 # Past 32 queued programs, XLA's CPU threads wait for room, and none is left to end a collective.
 _QUEUED = 8
@@ -42,7 +43,10 @@ class Losses:
         """Waits for the losses up to `step`, and reports that step."""
         if step == self._read:
             return
-        table = processes.local_part(ring).take(range(self._read, step), 1, mode="wrap").T
+        own = processes.local_part(ring)
+        if fault := int(own[0, SLOTS]):
+            audit.raise_for(fault, self._job.params)
+        table = own[:, :SLOTS].take(range(self._read, step), 1, mode="wrap").T
         if not (self._job.tolerates_nonfinite or np.isfinite(table).all()):
             row, column = np.argwhere(~np.isfinite(table))[0]
             check_loss(self._workers.local[column], self._read + row + 1, table[row, column])

@@ -53,7 +53,12 @@ def skips_nonfinite(optimizer: optax.GradientTransformation, params: Tree) -> bo
 
 def extra_for(optimizer: optax.GradientTransformation, loss: jax.Array) -> dict[str, Tree]:
     """A rule averages the loss where it has to. What optax puts around one must agree."""
+    own = not is_wrapped(optimizer)
+    return {"value": trees.widen(loss) if own else extras.mean_value(loss, (DEFAULT_AXIS,))}
+
+
+def is_wrapped(optimizer: optax.GradientTransformation) -> bool:
+    """Whether anything but jaxdist's own wrappers is around the method."""
     while isinstance(driver := driver_of(optimizer), Wrapper):
         optimizer = driver.tx
-    own = isinstance(driver, Lockstep)
-    return {"value": trees.widen(loss) if own else extras.mean_value(loss, (DEFAULT_AXIS,))}
+    return not isinstance(driver, Lockstep)

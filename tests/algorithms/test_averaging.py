@@ -181,7 +181,8 @@ def test_wrappers_nest_over_two_axes(kind):
     assert jaxdist.metrics(state)["exchanges"] == 2
     assert jaxdist.metrics(state, axis_name="chip")["exchanges"] == 5
     if kind == "mixed":
-        assert [guarded for *_, guarded in collectives_in(step, params, state, grads[0])] == [True]
+        found = collectives_in(step, params, state, grads[0])
+        assert [guarded for *_, guarded in found] == [True, True]  # the first step's, an exchange's
 
 
 def test_optimizers_side_by_side():

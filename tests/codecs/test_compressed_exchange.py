@@ -109,4 +109,5 @@ def test_fragments_divide_the_largest_message():
     found = collectives_in(
         MAPS["Workers"](stepper(tx), 2), *stack((params, tx.init(params), params), 2)
     )
-    assert [size for _, size, _ in found] == [4 * 2400 // 4] * 4
+    comparison = 16  # of where the workers start, on the first step
+    assert sorted(size for _, size, _ in found) == [comparison] * 4 + [4 * 2400 // 4] * 4
