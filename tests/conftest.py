@@ -1,9 +1,15 @@
+import gc
 import os
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAXDIST_TEST_PLATFORM", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-# The tests spend their time compiling. This skips LLVM's passes, and leaves XLA's as they are.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# The tests spend their time compiling. This cuts the work after XLA's own passes, which all run.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"  # newer JAX ignores it
+)
+gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
 
 import jax
 import pytest
