@@ -19,13 +19,13 @@ test-slow: $(VENV)/.has-dev
 # Builds a copy of the package with an instrumented kernel. Python itself leaks by design.
 test-asan: $(VENV)/.has-dev
 	rm -rf build/asan && mkdir -p build/asan && cp -r jaxdist tests pyproject.toml build/asan
-	cd build/asan && rm -f jaxdist/lock_free/*.so && \
-	  $(CXX) -std=c++17 -O1 -g -fsanitize=address -shared -fPIC jaxdist/lock_free/kernel.cc \
+	cd build/asan && rm -f jaxdist/kernel/*.so && \
+	  $(CXX) -std=c++17 -O1 -g -fsanitize=address -shared -fPIC jaxdist/kernel/*.cc \
 	    -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')" \
-	    -o jaxdist/lock_free/_kernel.so && \
+	    -o jaxdist/kernel/_native.so && \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 JAXDIST_REQUIRE_KERNEL=1 \
-	    $(PYTEST) tests/lock_free -k "kernel or (native and not serial and not fit)"
+	    $(PYTEST) tests/kernel tests/lock_free -k "kernel or (native and not serial and not fit)"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -65,6 +65,6 @@ $(VENV)/.has-peers: benchmarks/requirements.txt $(VENV)/.has-dev
 	touch $@
 
 # One stamp an extra, so that each target installs only what it needs.
-$(VENV)/.has-%: pyproject.toml setup.py jaxdist/lock_free/kernel.cc | $(VENV)/.has-uv
+$(VENV)/.has-%: pyproject.toml setup.py $(wildcard jaxdist/kernel/*.cc jaxdist/kernel/*.h) | $(VENV)/.has-uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --reinstall-package jaxdist --editable ".[$*]"
 	touch $@

@@ -9,12 +9,12 @@ os.environ["XLA_FLAGS"] = (
     "--xla_cpu_parallel_codegen_split_count=1 "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"  # newer JAX ignores it
 )
-gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

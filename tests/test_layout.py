@@ -24,7 +24,7 @@ FLOORS = [
     "exchange fragments copies",
     "rule clock data freezing",
     "codecs sparse staleness extras iterables batch_statistics",
-    "state",
+    "state kernel",
     "base",
 ]
 FLOOR = {part: height for height, parts in enumerate(reversed(FLOORS)) for part in parts.split()}

@@ -110,7 +110,8 @@ def hogwild(
             kernel. With "replicas", each trains a copy on its device and merges it now and then.
             "auto" is native on a CPU, if the kernel was built.
         atomic: Makes the native path's adds atomic, so that none is lost, at some cost in speed.
-        merge_every: Steps between a replica's merges. By default it grows with the tables.
+        merge_every: Steps between a replica's merges. By default it grows with the tables, and
+            shrinks with the number of workers.
         frozen: True for the leaves to leave out, or a function that makes such a mask of the
             parameters, as for `optax.freeze`. They are not updated or sent, and have no state.
         axis_name: The mapped axis or axes that workers lie along, or None for one worker.

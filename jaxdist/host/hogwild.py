@@ -19,7 +19,8 @@ class Hogwild:
     """One worker of Hogwild (Niu, Recht, Ré and Wright, 2011). Use it from one thread.
 
     Workers whose optimizers are of the same kind also share the state that follows the
-    parameters' rows, such as Adagrad's sums. Step counts are each worker's own.
+    parameters' rows, such as Adagrad's sums. Step counts are each worker's own. Those given the
+    very same optimizer and loss function compile once between them.
 
     Args:
         shared: The parameters.
@@ -58,7 +59,8 @@ class Hogwild:
         buffers = arguments.instance("shared", shared, SharedParams)._buffers
         self._worker, self._draws = arguments.whole_number("worker_id", worker_id, minimum=0), 0
         self._rule = hogwild.Hogwild(inner, sparse_ratio, seed, path, atomic, merge_every)
-        self._stepper = Stepper(buffers, self._rule, self._rule.lock_free(), self._worker)
+        self._inner, kind = inner, (id(inner), sparse_ratio, seed)  # held, so the id stays its own
+        self._stepper = Stepper(buffers, self._rule, self._rule.lock_free(), self._worker, kind)
         self.path = self._stepper.path
 
     def sparse_step(self, grads: Tree) -> None:

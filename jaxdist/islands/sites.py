@@ -8,7 +8,7 @@ from typing import cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdist.base import meshes, trees
@@ -76,7 +76,7 @@ class Site:
 
     def describe(self, leaf: Leaf, spec: P) -> jax.ShapeDtypeStruct:
         """`leaf`, as it would lie here."""
-        sharding: Sharding = SingleDeviceSharding(self.device)
+        sharding: Sharding = jax.sharding.make_single_device_sharding(self.device)
         if self.mesh:
             sharding = NamedSharding(self.mesh, meshes.fitted(spec, leaf.shape, self.mesh))
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)

@@ -1,7 +1,9 @@
 """One copy of the parameters in host memory, for many threads."""
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,6 +22,9 @@ class Buffers:
         self.parameters = [aligned_copy(leaf) for leaf in jax.tree.leaves(trees.widen(params))]
         self.states: dict[Hashable, list[np.ndarray]] = {}
         self.lock = threading.RLock()
+        # The Hogwild workers that are alive, and what they have compiled.
+        self.writers: weakref.WeakSet[object] = weakref.WeakSet()
+        self.programs: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def snapshot(self) -> Tree:
         return trees.keep_dtypes(self.wide_copy(), self.like)

@@ -1,66 +1,64 @@
 """One worker's steps on shared buffers, by the kernel or by a replica that is merged."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdist.base import devices, finite
-from jaxdist.base.trees import Count, Tree
-from jaxdist.lock_free import kernel
+from jaxdist.base.trees import Tree
+from jaxdist.kernel import library
+from jaxdist.lock_free import views
 from jaxdist.lock_free.buffers import Buffers
 from jaxdist.lock_free.merged_replica import ON_DEVICE, MergedReplica
-from jaxdist.lock_free.row_step import Memory, RowStep, Writes, rows_of
-from jaxdist.rule import Context, LockFree, Rule
+from jaxdist.lock_free.programs import Loss, Programs
+from jaxdist.lock_free.row_step import Memory, RowStep, rows_of
+from jaxdist.rule import LockFree, Rule
 from jaxdist.sparse.program import Patterns
 
-Loss: TypeAlias = Callable[..., jax.Array]
-
-_MIN_MERGE_PERIOD = 32
-_at = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
-_set_at = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+_MIN_UNSEEN_STEPS = 32
 
 
 class Stepper:
-    """Use it from one thread.
+    """Use it from one thread. Live steppers of one `kind` must step alike: they share programs.
 
     Attributes:
         path: "native" or "replicas".
         private: The optimizer state that is this worker's own, on its `device`.
     """
 
-    def __init__(self, shared: Buffers, rule: Rule, options: LockFree, worker: int) -> None:
+    def __init__(
+        self, shared: Buffers, rule: Rule, options: LockFree, worker: int, kind: Hashable = None
+    ) -> None:
         self.row_step = step = RowStep(rule, options.inner, shared.like)
         state = shared.state(step.state_key, lambda: step.init(shared.snapshot())[0])
         self._buffers, self._merge_every = [*shared.parameters, *state], options.merge_every
         self.path = _choose_path(options.path, self._buffers)
         if self.path == "native":
             self.device = jax.local_devices(backend="cpu")[0]
-            self._view = kernel.View(self._buffers, options.atomic)
-            memory = Memory(self._view.read, kernel.write)
+            self._view = views.View(self._buffers, options.atomic)
+            memory = Memory(self._view.read, views.write)
         else:
             self.device, memory = devices.device_for(worker), ON_DEVICE
             self._replica = MergedReplica(shared, self._buffers, self.device)
         self.private = devices.copy_to(step.init_private(shared.parameters), self.device)
-        self.steps = 0
-        # Each worker compiles its own programs: threads that share one contend inside XLA.
-        programs = _Programs(step, memory, worker)
-        self._writes, self._native_step = jax.jit(programs.writes), jax.jit(programs.one_step)
-        self._loop = functools.lru_cache(8)(programs.loop)
+        self.steps, self._worker, self._shared = 0, worker, shared
+        with shared.lock:
+            programs = Programs(step, memory, self.device)
+            self._programs = shared.programs.setdefault((kind, self.path), programs)
+            shared.writers.add(self)
 
     def step(self, grads: Tree) -> None:
         leaves = devices.to_device(self.row_step.leaves_of(grads), self.device)
+        given = self.private, leaves, self._worker, self.steps
         if self.path == "native":
-            token, private = self._native_step(self._view.start, self.private, leaves, self.steps)
+            token, private = self._programs.one_step(self._view.start, *given)
             if np.asarray(token)[1]:
                 raise finite.non_finite("The step")
         else:
             values = self._replica.read(self.row_step.reads(jax.device_get(rows_of(leaves))))
-            writes, private = self._writes(values, self.private, leaves, self.steps)
+            writes, private = self._programs.writes(values, *given)
             self._replica.write(writes)
         self.private, self.steps = private, self.steps + 1
 
@@ -77,7 +75,9 @@ class Stepper:
         if not count:
             return np.zeros(0, np.float32)
         tables = tuple(tables) if isinstance(tables, list) else tables
-        loop, when = self._loop(loss_fn, takes_step, tables), (self.steps, clock)
+        with self._shared.lock:
+            loop = self._programs.loop(loss_fn, takes_step, tables)
+        when = self._worker, self.steps, clock
         batches, private = jax.device_put(batches, self.device), self.private
         if self.path == "native":
             token, private, losses = loop(self._view.start, private, batches, (0, count), *when)
@@ -95,53 +95,22 @@ class Stepper:
         return np.concatenate(parts)
 
     def _merge_period(self, batches: Tree) -> int:
-        """Long enough that a merge, which passes over every table, costs no more than the steps."""
+        """Holds the steps that a replica has not seen of the others' to one number, however many.
+
+        With two replicas, a merge's pass over every table then costs as much as the steps.
+        """
         lookups = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(batches))
         rows = max(len(buffer) if buffer.ndim else 1 for buffer in self._buffers)
-        return max(_MIN_MERGE_PERIOD, rows // max(1, lookups))
+        unseen = max(_MIN_UNSEEN_STEPS, rows // max(1, lookups))
+        return math.ceil(unseen / max(1, len(self._shared.writers) - 1))
 
 
 def _choose_path(path: str, buffers: list[np.ndarray]) -> str:
     if path == "replicas" or (path == "auto" and jax.default_backend() != "cpu"):
         return "replicas"
-    obstacle = kernel.obstacle()
+    obstacle = library.obstacle()
     if any(buffer.dtype.kind != "f" for buffer in buffers):
         obstacle = "the kernel takes only real floating-point parameters and state"
     if path == "native" and obstacle:
         raise ValueError(f"path='native' cannot run: {obstacle}. path='replicas' needs no kernel.")
     return "replicas" if obstacle else "native"
-
-
-class _Programs(NamedTuple):
-    """What a `Stepper` compiles. It holds no buffer, since JAX's caches may outlive the worker."""
-
-    step: RowStep
-    memory: Memory
-    worker: int
-
-    def writes(self, values: Tree, private: Tree, grads: Tree, taken: Count) -> tuple[Writes, Tree]:
-        return self.step.writes(values, private, grads, Context(taken + 1, self.worker, 1), None)
-
-    def one_step(self, carry: Tree, private: Tree, grads: Tree, taken: Count) -> tuple[Tree, Tree]:
-        carry, values = self.memory.read(carry, self.step.reads(rows_of(grads)))
-        writes, private = self.writes(values, private, grads, taken)
-        return self.memory.write(carry, writes), private
-
-    def loop(self, loss_fn: Loss, takes_step: bool, tables: Patterns | None) -> Callable[..., Tree]:
-        def loop(carry: Tree, private: Tree, batches: Tree, span: Tree, *when: Tree) -> Tree:
-            taken, clock = when
-
-            def body(i: jax.Array, state: Tree) -> Tree:
-                batch = jax.tree.map(lambda x: _at(x, i, keepdims=False), batches)
-
-                def loss(params: Tree) -> jax.Array:
-                    return loss_fn(params, batch, *([taken + i] if takes_step else []))
-
-                now = Context(taken + i + 1, self.worker, 1), clock and (clock[0] + i) // clock[1]
-                *new, value = self.step.train(self.memory, state[:2], loss, tables, *now)
-                return *new, _set_at(state[2], value.astype(jnp.float32), i, 0)
-
-            losses = jnp.zeros(len(jax.tree.leaves(batches)[0]), jnp.float32)
-            return jax.lax.fori_loop(span[0], span[1], body, (carry, private, losses))
-
-        return jax.jit(loop, donate_argnums=0)

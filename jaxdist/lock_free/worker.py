@@ -40,6 +40,10 @@ class SharedMemory(Roster):
                 "Leave has_aux and model_state out, or use protocol='parameter_server'."
             )
         self.buffers = Buffers(plan.job.params)
+        # One function for all workers, so that it is compiled once.
+        self.loss = lambda params, batch, worker, step: plan.job.loss(
+            params, None, batch, *plan.job.keys(worker, step)
+        )[0]
 
     def model(self) -> Tree:
         return self.buffers.snapshot()
@@ -61,9 +65,6 @@ class LockFreeWorker:
     ) -> None:
         self.stepper = Stepper(memory.buffers, plan.rule, options, worker)
         self._plan, self._memory, self._id, self.stepper.steps = plan, memory, worker, steps
-        self._loss = lambda params, batch, step: plan.job.loss(
-            params, None, batch, *plan.job.keys(worker, step)
-        )[0]
         self._wanted = 1
         self.marks: dict[str, float] = {}
 
@@ -80,7 +81,7 @@ class LockFreeWorker:
             first, start = self.steps + 1, time.perf_counter()
             clock = (tickets.start, plan.workers)
             losses = self.stepper.run(
-                self._loss, True, plan.job.tables, batches, len(tickets), clock
+                self._memory.loss, True, plan.job.tables, batches, len(tickets), clock
             )
             if not plan.job.tolerates_nonfinite:
                 for i in np.flatnonzero(~np.isfinite(losses)):

@@ -9,6 +9,7 @@ from jax import lax
 from jaxdist.base import trees
 from jaxdist.base.collectives import Group
 from jaxdist.base.trees import Tree
+from jaxdist.kernel import shortcuts
 from jaxdist.sparse.rows import RowSparse, at_rows, is_deferred
 
 _GOLDEN = 0x9E3779B1  # 2³² / φ, for multiplicative hashing
@@ -19,16 +20,28 @@ def merge_duplicates(sparse: RowSparse) -> tuple[jax.Array, jax.Array]:
     indices, rows = sparse.flat()
     if not indices.size:
         return indices, rows
-    first = _first_occurrence(indices)
-    real = indices < sparse.num_rows
-    wide = trees.widen(rows)
-    summed = at_rows(jnp.zeros_like(wide), jnp.where(real, first, indices.size)).add(wide)
-    kept = first == jnp.arange(indices.size)
-    return jnp.where(kept, indices, sparse.num_rows), summed.astype(rows.dtype)
+    indices, sums = shortcuts.merge(_merge, indices, trees.widen(rows), padding=sparse.num_rows)
+    return indices, sums.astype(rows.dtype)
 
 
-def _first_occurrence(indices: jax.Array) -> jax.Array:
-    """Where each value first appears. A hash table does this ten times faster than a sort."""
+def _merge(indices: jax.Array, rows: jax.Array, *, padding: int) -> list[jax.Array]:
+    # Hashing is ten times faster than a sort on a CPU, and up to twice as slow on a GPU.
+    first = lax.platform_dependent(indices, cpu=_first_by_hashing, default=_first_by_sorting)
+    sums = at_rows(jnp.zeros_like(rows), jnp.where(indices < padding, first, indices.size)).add(
+        rows
+    )
+    return [jnp.where(first == jnp.arange(indices.size), indices, padding), sums]
+
+
+def _first_by_sorting(indices: jax.Array) -> jax.Array:
+    """Where each value first appears."""
+    places = jnp.arange(indices.size, dtype=jnp.int32)
+    values, order = lax.sort_key_val(indices, places, is_stable=True)
+    starts = lax.cummax(jnp.where(values != jnp.roll(values, 1), places, 0))
+    return at_rows(jnp.zeros_like(indices), order).set(at_rows(order, starts).get())
+
+
+def _first_by_hashing(indices: jax.Array) -> jax.Array:
     size, places = indices.size, jnp.arange(indices.size, dtype=jnp.int32)
     bits = min(31, (8 * size - 1).bit_length())
 

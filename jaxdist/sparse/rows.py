@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxdist.base import arguments, meshes, trees
 from jaxdist.base.trees import Leaf, Tree
+from jaxdist.kernel import shortcuts
 
 
 def _not_random(*_: object) -> NoReturn:
@@ -167,19 +168,18 @@ class at_rows:
         self._table, self._indices = table, indices
 
     def get(self) -> jax.Array:
-        return self._apply("get", jax.P(), mode="clip")
+        return self._apply("get", jax.P())
 
     def add(self, rows: jax.Array) -> jax.Array:
-        return self._apply("add", meshes.typed_spec(self._table), rows, mode="drop")
+        return self._apply("add", meshes.typed_spec(self._table), rows)
 
     def set(self, rows: jax.Array) -> jax.Array:
-        return self._apply("set", meshes.typed_spec(self._table), rows, mode="drop")
+        return self._apply("set", meshes.typed_spec(self._table), rows)
 
-    def _apply(self, action: str, spec: jax.P, *rows: jax.Array, mode: str) -> jax.Array:
-        def apply(table: jax.Array, indices: jax.Array, *rows: jax.Array) -> jax.Array:
-            return getattr(table.at[indices], action)(*rows, mode=mode, wrap_negative_indices=False)
-
-        return meshes.on_auto_axes(apply, self._table, self._indices, *rows, out_specs=spec)
+    def _apply(self, action: str, spec: jax.P, *rows: jax.Array) -> jax.Array:
+        operands = self._table, self._indices, *rows
+        apply = functools.partial(shortcuts.on_rows, action)
+        return meshes.on_auto_axes(apply, *operands, out_specs=spec)
 
 
 def after(indices: jax.Array, reads: Tree) -> jax.Array:

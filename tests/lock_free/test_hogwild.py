@@ -3,7 +3,6 @@
 import gc
 import importlib.util
 import itertools
-import os
 import types
 import weakref
 
@@ -12,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from kernel_marks import native
 from support import assert_close, fit_slope, in_threads, stepper
 
 import jaxdist
 from jaxdist import RowSparse
 from jaxdist.host import Hogwild, SharedParams
-from jaxdist.lock_free import kernel
+from jaxdist.kernel import library
+from jaxdist.lock_free import views
+from jaxdist.lock_free.merged_replica import MergedReplica
 from jaxdist.lock_free.row_step import Write
 
 RNG = np.random.default_rng(0)
@@ -34,9 +36,6 @@ START = {
 BATCHES = RNG.integers(-3, 23, size=(12, 5))
 SGD = optax.sgd(1.0)
 
-native = pytest.mark.skipif(
-    bool(kernel.obstacle()) and not os.environ.get("JAXDIST_REQUIRE_KERNEL"), reason="no kernel"
-)
 each_path = pytest.mark.parametrize("path", [pytest.param("native", marks=native), "replicas"])
 
 
@@ -124,6 +123,39 @@ def test_bad_steps_write_nothing(path):
     assert not any(leaf.any() for leaf in shared.snapshot().values())
 
 
+@each_path
+def test_workers_that_step_alike_trace_once_and_still_draw_apart(path):
+    traces = []
+
+    def counted(table, _):
+        traces.append(None)
+        return -table.sum()
+
+    shared, options = SharedParams(np.zeros(1000, "f4")), {"path": path, "sparse_ratio": 0.1}
+    workers = [worker(shared, worker_id=i, **options) for i in (0, 8)]  # on one device
+    workers[0].run(counted, np.zeros(1), tables=None)
+    once = len(traces)
+    workers[1].run(counted, np.zeros(1), tables=None)
+    assert len(traces) == once
+    assert shared.snapshot().sum() == 200 and (shared.snapshot() == 1).sum() > 100
+    worker(shared, optax.sgd(3.0), **options).run(counted, np.zeros(1), tables=None)
+    assert shared.snapshot().sum() == 500
+
+
+@pytest.mark.parametrize(("count", "period"), [(1, 32), (2, 32), (3, 16), (9, 4)])
+def test_more_replicas_merge_sooner(monkeypatch, count, period):
+    shared, merge, seen = SharedParams(np.zeros(1, "f4")), MergedReplica.merge, []
+
+    def watched(self, replica):
+        merge(self, replica)
+        seen.append(shared.snapshot().item())
+
+    monkeypatch.setattr(MergedReplica, "merge", watched)
+    workers = [worker(shared, worker_id=i, path="replicas") for i in range(count)]
+    workers[0].run(lambda w, _: -w.sum(), np.zeros(64), tables=None)
+    assert seen == list(range(period, 65, period))
+
+
 def test_sparse_ratio_picks_distinct_entries():
     shared = SharedParams(np.zeros(50, "f4"))
     hogwild = worker(shared, sparse_ratio=0.1)
@@ -156,9 +188,9 @@ def test_without_a_kernel_that_loads_replicas_run(monkeypatch, tmp_path, content
     monkeypatch.setattr(
         importlib.util,
         "find_spec",
-        lambda name, *args: found if "_kernel" in name else find(name, *args),
+        lambda name, *args: found if "_native" in name else find(name, *args),
     )
-    monkeypatch.setattr(kernel, "_library", kernel._library.__wrapped__)
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
     assert [worker(SharedParams(START), path=p).path for p in ("auto", "replicas")] == [
         "replicas"
     ] * 2
@@ -208,11 +240,11 @@ def test_batches_of_mixed_types_are_not_cast():
 @pytest.mark.parametrize("atomic", [False, True])
 def test_kernel_clamps_reads_and_drops_writes(dtype, width, atomic):
     table = np.arange(5 * width, dtype=dtype).reshape(5, width).copy()
-    view, before = kernel.View([table], atomic), table.copy()
+    view, before = views.View([table], atomic), table.copy()
     indices = np.int32([-(2**31), -1, 0, 4, 4, 5, 2**31 - 1])
     with jax.enable_x64():
         token, rows = view.read(view.start, {0: indices})
-        kernel.write(token, {0: Write(indices, jnp.ones_like(rows[0]))}).block_until_ready()
+        views.write(token, {0: Write(indices, jnp.ones_like(rows[0]))}).block_until_ready()
     np.testing.assert_array_equal(rows[0], before[[0, 0, 0, 4, 4, 4, 4]])
     np.testing.assert_array_equal(table - before, np.outer([1, 0, 0, 0, 2], np.ones(width)))
 
@@ -231,21 +263,21 @@ def test_kernel_clamps_reads_and_drops_writes(dtype, width, atomic):
 )
 def test_kernel_refuses_what_does_not_fit(writes):
     table = np.zeros((4, 2), "f4")
-    view = kernel.View([table], False)
+    view = views.View([table], False)
     with pytest.raises(Exception, match="shape and dtype"):
-        kernel.write(view.start, writes).block_until_ready()
+        views.write(view.start, writes).block_until_ready()
     assert not table.any()
 
 
 @native
 def test_kernel_keeps_a_dropped_table_until_no_call_can_reach_it():
     table = np.zeros((1000, 64), "f4")
-    view, alive = kernel.View([table], False), weakref.ref(table)
+    view, alive = views.View([table], False), weakref.ref(table)
     writes = {0: Write(np.arange(1000, dtype="i4"), np.ones((1000, 64), "f4"))}
     forever = jax.jit(
-        lambda t: jax.lax.while_loop(lambda t: t[1] == 0, lambda t: kernel.write(t, writes), t)
+        lambda t: jax.lax.while_loop(lambda t: t[1] == 0, lambda t: views.write(t, writes), t)
     )
-    forever, start, views = forever.lower(view.start).compile(), view.start, [view]
+    forever, start, held = forever.lower(view.start).compile(), view.start, [view]
     del table, view
 
     def work(role):
@@ -255,7 +287,7 @@ def test_kernel_keeps_a_dropped_table_until_no_call_can_reach_it():
         else:
             while alive()[0, 0] < 3:
                 gc.collect()
-            views.clear()
+            held.clear()
 
     in_threads(2, work)
     assert alive() is None

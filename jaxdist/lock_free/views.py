@@ -1,8 +1,7 @@
-"""Loading the C++ kernel, and calling it from traced code."""
+"""Reading and writing host memory from traced code, through the kernel."""
 
 import ctypes
 import functools
-import importlib.util
 import math
 import weakref
 from collections.abc import Sequence
@@ -10,31 +9,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jaxdist.kernel import library
 from jaxdist.lock_free.row_step import Reads, Values, Writes
 
 _WHOLE = np.zeros(1, np.int32)
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    spec = importlib.util.find_spec("jaxdist.lock_free._kernel")
-    if spec is None or spec.origin is None:
-        raise OSError("jaxdist was installed without its kernel")
-    kernel = ctypes.CDLL(spec.origin)
-    kernel.jaxdist_open.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool]
-    jax.devices("cpu")  # or a kernel that is too new would keep the backend from starting
-    for name in ("jaxdist_gather", "jaxdist_scatter"):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(kernel, name)), platform="cpu")
-    return kernel
-
-
-def obstacle() -> str | None:
-    """Loads the kernel, or says why it cannot."""
-    try:
-        _library()
-    except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
-        return f"the kernel cannot be loaded ({error}). Reinstall jaxdist with a C++17 compiler"
-    return None
 
 
 class View:
@@ -44,7 +22,7 @@ class View:
     """
 
     def __init__(self, buffers: Sequence[np.ndarray], atomic: bool) -> None:
-        kernel = _library()
+        kernel = library.load()
         # Not a method: a compiled function that held the view would keep the buffers for good.
         self.read = functools.partial(_read, [(buffer.shape, buffer.dtype) for buffer in buffers])
         # Table 2i is buffer i by rows, and table 2i + 1 is the same as a single row.

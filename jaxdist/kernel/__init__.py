@@ -1,0 +1,1 @@
+"""The optional C++ kernel, which moves rows of tables on a CPU."""
