@@ -11,8 +11,10 @@ from user_code import (
     LAYERS,
     TOP_K_WITHOUT_TIES,
     WITH_SCALAR,
+    Loader,
     SmoothedAveraging,
     all_to_worker_0,
+    centred_loss,
     every_third_is_nan,
     layers_loss,
     scalar_loss,
@@ -130,6 +132,25 @@ FIT_CASES = {
     "open_round-server": fit_case(
         jaxdist.diloco(ADAM, sync_every=4), SERVER, data=all_to_worker_0, workers=4, cut=3, end=8
     ),
+    **under(
+        [LOCKSTEP, SERVER],
+        "model_state",
+        ADAM,
+        model=(centred_loss, START),
+        model_state={"mean": np.float32(0), "seen": np.int32(0)},
+    ),
+    **under([LOCKSTEP, SERVER], "iterable", ADAM, data=Loader()),
+    **under(
+        [LOCKSTEP, SERVER],
+        "frozen",
+        jaxdist.diloco(ADAM, sync_every=4, frozen={"bias": True, "table": False, "void": False}),
+    ),
+    **under(
+        [LOCKSTEP, SERVER],
+        "signs",
+        jaxdist.diloco(optax.sgd(0.3), sync_every=4, codec=codecs.signs(2)),
+    ),
+    "diloco_warmup": fit_case(jaxdist.diloco(SCHEDULED, sync_every=4, warmup_steps=8), LOCKSTEP),
     # Format 1 has only the server's item from Ray. These workers have nothing else to lose.
     "plain_adam-ray": fit_case(ADAM, SERVER, engine="ray"),
     "diloco-ray": fit_case(

@@ -29,12 +29,13 @@ PICKLE = (
 )
 
 
-def state_case(storage, tx, *, model=(loss, START), axes=("workers",)):
+def state_case(storage, tx, *, model=(loss, START), axes=("workers",), weighted=False):
     """Two workers along each of `axes`, stopped inside a period."""
     (write, read), (loss_fn, start), shape = storage, model, (2,) * len(axes)
 
     def step(params, state, ids):
-        updates, state = tx.update(jax.grad(loss_fn)(params, ids), state, params)
+        extra = {"worker_weight": 1.0 + ids[0]} if weighted else {}
+        updates, state = tx.update(jax.grad(loss_fn)(params, ids), state, params, **extra)
         return optax.apply_updates(params, updates), state
 
     for axis in reversed(axes):
@@ -95,6 +96,8 @@ ALL_METHODS = {
     "gradient_sharing_sum": jaxdist.gradient_sharing(ADAM, reduce="sum"),
     "own_rule": jaxdist.from_rule(SmoothedAveraging(ADAM)),
 }
+SGD = optax.sgd(0.3)  # under Adam, rounding would decide ties
+FEW_BITS = {"signs": codecs.signs(1), "tile_top_k": codecs.tile_top_k(1 / 4, decay=0.9)}
 # The tag joins the method and its axes with ":".
 COLON_AXES = ("site:eu", "gpu:0")
 NESTED = jaxdist.local_sgd(
@@ -117,6 +120,16 @@ STATE_CASES = {
         lambda folder: checkpoint.restore(folder, Layer(jnp.zeros(3), jnp.zeros(3))),
     ),
     "save-nnx": nnx_case(),
+    **{
+        f"{name}-{label}": state_case(storage, jaxdist.diloco(SGD, sync_every=4, codec=codec))
+        for name, storage in {"flax": FLAX, "pickle": PICKLE}.items()
+        for label, codec in FEW_BITS.items()
+    },
+    "flax-weighted": state_case(FLAX, METHODS["wrapped"], weighted=True),  # in an open window
+    "flax-frozen": state_case(
+        FLAX, jaxdist.synchronous(ADAM, frozen={"bias": True, "table": False, "void": False})
+    ),
+    "flax-no_inner": state_case(FLAX, optax.chain(ADAM, jaxdist.diloco(sync_every=4))),
     # It is cut with a move in flight.
     "flax-overlap": state_case(
         FLAX, jaxdist.diloco(ADAM, sync_every=4, overlap=3, fragments=2, split_leaves=True)

@@ -69,3 +69,15 @@ class SmoothedAveraging(jaxdist.LocalOptimizerRule):
     def commit(self, shared, center, total, count, context):
         velocity = jax.tree.map(lambda v, t: v / 2 + t / count, shared["velocity"], total)
         return velocity, {"velocity": velocity}
+
+
+def centred_loss(params, running, ids):
+    """Its model state has a float and a counter, and the loss depends on both."""
+    rows, seen = params["table"][ids], running["seen"] + 1
+    mean = running["mean"] + (rows.mean() - running["mean"]) / seen
+    return ((rows + params["bias"][None] - mean) ** 2).mean(), {"mean": mean, "seen": seen}
+
+
+class Loader:
+    def __iter__(self):
+        return (np.array([step, 3 * step + 1]) % 8 for step in itertools.count())
