@@ -49,4 +49,4 @@ def test_the_notebook(monkeypatch):
     notebook = nbformat.read(ROOT / "examples/compare_methods.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=900).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
