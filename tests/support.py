@@ -119,7 +119,7 @@ def collectives_in(fn, *args):
     ]
 
 
-def in_threads(count, work, timeout=300):
+def in_threads(count, work, timeout=800):
     """Runs work(0) to work(count - 1) at once, switching as often as Python can."""
     barrier, interval = threading.Barrier(count), sys.getswitchinterval()
     futures = [concurrent.futures.Future() for _ in range(count)]

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from timing import data_folder, figure_path, print_table
 
-from race import launch, task, with_jax
+from race import launch, task, tuning, with_jax
 
 TARGET_STEPS, BYTES_A_SECOND = 300, 1e8 / 8
 ROUNDS, CLOSE = 3, 1.75
@@ -63,7 +63,7 @@ def tune(text):
         tuned[method] = min(
             grid, key=lambda own: expected_seconds({"method": method, **tuned["common"], **own})
         )
-    figure_path("race-settings.json").write_text(json.dumps(tuned))
+    tuning.keep(tuned)
 
 
 def run(text, tuned, name, rate):
@@ -158,7 +158,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 text = data / "tinyshakespeare/input.txt"
 if wanted("tune"):
     tune(text)
-tuned = json.loads(figure_path("race-settings.json").read_text())
+tuned = tuning.read()
 if wanted("race"):
     race(text, tuned)
 report(json.loads(figure_path("race.json").read_text()), tuned)

@@ -10,7 +10,7 @@ import network
 from matplotlib.figure import Figure
 from timing import data_folder, figure_path, print_table
 
-from race import launch, task
+from race import launch, task, tuning
 
 ROUNDS = 5
 KINDS = {
@@ -48,7 +48,7 @@ def run(name, link, values):
 
 def tune():
     best = [min(grid, key=lambda x: seconds(run(*entry, x))) for entry, grid in GRIDS.items()]
-    figure_path("overlapped-settings.json").write_text(json.dumps(best))
+    tuning.keep({"overlapped": best})
 
 
 def race():
@@ -99,11 +99,11 @@ def report(rounds):
 data, wanted = data_folder()
 network.require_sandbox()
 text = data / "tinyshakespeare/input.txt"
-tuned = json.loads(figure_path("race-settings.json").read_text())
+tuned = tuning.read()
 common = tuned["common"]
 if wanted("tune"):
     tune()
-chosen = json.loads(figure_path("overlapped-settings.json").read_text())
+chosen = tuning.read()["overlapped"]
 if wanted("race"):
     race()
     report(json.loads(figure_path("overlapped.json").read_text()))

@@ -32,6 +32,8 @@ def checked(name: str, tree: Tree, like: Tree, device: jax.Device) -> Tree:
         found = trees.by_path(tree, is_deferred)
         tree = trees.map_with_path(lambda path, _: found[path], like)
     trees.check_floats(name, tree)
-    tree = devices.to_device(tree, device)
+    # Committing an array to the device that it is on would cost more than the rest of a small push.
+    if not all(isinstance(x, jax.Array) and x.devices() == {device} for x in leaves):
+        tree = devices.to_device(tree, device)
     finite.check_finite(name, tree)
     return tree

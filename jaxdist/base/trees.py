@@ -1,6 +1,7 @@
 """Small operations on pytrees."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -113,7 +114,7 @@ def is_placeholder(params: Tree) -> bool:
 
 
 def nbytes(tree: Tree) -> int:
-    return sum(int(np.prod(np.shape(x))) * dtype_of(x).itemsize for x in jax.tree.leaves(tree))
+    return sum(math.prod(np.shape(x)) * dtype_of(x).itemsize for x in jax.tree.leaves(tree))
 
 
 @functools.cache

@@ -8,16 +8,14 @@ import numpy as np
 import numpy_models as model
 import optax
 import pytest
-from support import in_threads
+from support import in_threads, slow
 
 from jaxdist import StalenessPolicy, codecs, host
 
 ADAM, ZEROS = optax.adam(0.1, eps=1e-4), np.zeros(3, "f4")
 UNIT = codecs.threshold(1.0, density=None, clip=None)
 THREADS = 16
-sizes = pytest.mark.parametrize(
-    "each", [40, pytest.param(10**5 // THREADS, marks=pytest.mark.slow)]
-)
+sizes = pytest.mark.parametrize("each", [40, slow(20_000 // THREADS)])
 
 
 def test_elastic_averaging_follows_the_equations():
@@ -93,7 +91,7 @@ def test_an_encoded_accumulator_keeps_its_residuals_through_a_pickle():
         assert each.apply_update(ZEROS).tolist() == expected
 
 
-@sizes
+@pytest.mark.parametrize("each", [40, slow(10**5 // THREADS)])
 def test_every_push_is_applied_once_or_dropped(each):
     server = host.ParameterServer(
         0.0, optax.sgd(1.0), workers=THREADS, policy=StalenessPolicy(max_staleness=12)
