@@ -38,9 +38,8 @@ docs: $(VENV)/.has-docs
 bench: export JAX_PLATFORMS = cpu
 bench: $(VENV)/.has-peers
 	@test -d "$(DATA)" || { echo "Pass DATA=folder; docs/benchmarks.md says what it holds."; exit 1; }
-	$(BIN)/python benchmarks/overhead.py
-	$(KEEP_MEMORY) $(BIN)/python benchmarks/overhead.py
-	for name in loop encoding compiling memory sparse threads scaling checkpoints; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in overhead scaling; do $(KEEP_MEMORY) $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in overhead loop encoding compiling memory sparse threads scaling checkpoints; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/accelerator.py
 	$(BIN)/python benchmarks/hogwild.py "$(DATA)"
 	$(BIN)/python benchmarks/quality.py "$(DATA)"

@@ -131,7 +131,11 @@ def speed_table(x, y, sizes, ratings, vocabulary, rows):
     warnings.simplefilter("ignore")
     loops, x32 = compiled_loops(), x.astype("f4")
     x32.indices, x32.indptr = x32.indices.astype("i4"), x32.indptr.astype("i4")
-    scikit = SGDClassifier(alpha=1e-5, max_iter=PASSES, tol=None, shuffle=False)
+
+    def scikit(loss):
+        model = SGDClassifier(loss, alpha=1e-5, max_iter=PASSES, tol=None, shuffle=False)
+        return lambda: model.fit(x32, y) and None
+
     weights, labels = np.zeros(x.shape[1], "f4"), y.astype("f4")
 
     def stretch(function, *arrays):
@@ -154,7 +158,7 @@ def speed_table(x, y, sizes, ratings, vocabulary, rows):
             jax.tree.map(lambda leaf: leaf[:, None], linear_classifier.in_batches(x, y)),
             "weights",
             linear,
-            {"scikit-learn, 1 thread": lambda: scikit.fit(x32, y) and None},
+            {"scikit-learn, hinge": scikit("hinge"), "scikit-learn, logistic": scikit("log_loss")},
         ),
         "Ratings": speeds(
             "ratings",

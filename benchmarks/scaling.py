@@ -1,5 +1,7 @@
 """How step time, compile time and memory grow with the parameters, the leaves and the workers."""
 
+import os
+import resource
 import time
 
 import jax
@@ -12,6 +14,7 @@ from jaxdist import codecs
 
 ADAM, STEPS = optax.adam(1e-3), 10
 METHODS = {
+    "optax, no exchange": ADAM,
     "synchronous": jaxdist.synchronous(ADAM),
     "diloco, 4 bits": jaxdist.diloco(ADAM, sync_every=STEPS, codec=codecs.quantize(4)),
     "gradient_sharing": jaxdist.gradient_sharing(ADAM),
@@ -39,20 +42,28 @@ def prepared(tx, parameters, leaves, count):
     return repeated(step, state, STEPS, grads), time.perf_counter() - start, held
 
 
+def faults_a_step(call):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    jax.block_until_ready(call())
+    return f"{(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) // STEPS:,}"
+
+
 def main():
     jax.config.update("jax_num_cpu_devices", 2)
     rows = []
     for method, tx in METHODS.items():
         field = {name: prepared(tx, *size) for name, size in SIZES.items()}
-        seconds = interleaved({name: entry[0] for name, entry in field.items()}, rounds=3)
+        seconds = interleaved({name: entry[0] for name, entry in field.items()}, rounds=5)
         figures = {name: (seconds[name] / STEPS * 1e3, *field[name][1:]) for name in SIZES}
         base = figures.pop("base")
         growth = [
             " / ".join(f"{x / y:.1f}×" for x, y in zip(f, base, strict=True))
             for f in figures.values()
         ]
-        rows.append([method, "{:.1f} ms / {:.1f} s / {:.0f} MB".format(*base), *growth])
-    print_table("scaling", ["Step / compile / memory", *SIZES], rows)
+        faults = " / ".join(faults_a_step(entry[0]) for entry in field.values())
+        rows.append([method, "{:.1f} ms / {:.1f} s / {:.0f} MB".format(*base), *growth, faults])
+    name = "scaling-kept" if "MALLOC_MMAP_MAX_" in os.environ else "scaling"
+    print_table(name, ["Step / compile / memory", *SIZES, "Page faults a step"], rows)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ struct Access {
   int64_t count;
   void* values;
 
-  bool Has(int64_t i) const { return static_cast<uint64_t>(int64_t{indices[i]}) < uint64_t(table.rows); }
+  bool Has(int64_t i) const { return uint64_t(int64_t{indices[i]}) < uint64_t(table.rows); }
   bool Fits(const ffi::AnyBuffer& rows) const {
     return rows.element_type() == (table.item_size == 8 ? ffi::F64 : ffi::F32) &&
            static_cast<int64_t>(rows.element_count()) == count * table.width;
@@ -58,6 +58,15 @@ inline ffi::Error Mismatched() {
   return ffi::Error::InvalidArgument("The rows do not have the table's shape and dtype.");
 }
 
+// A row that is read is about to be written. Saying so spares it a second trip from another core.
+inline void Prefetch(const void* line) {
+#ifdef __x86_64__
+  asm volatile("prefetchw (%0)" ::"r"(line));  // the builtin needs a compiler flag for this
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 // Calls visit(i, row) for each index that is in range, and else miss(i). The CPU runs ahead over
 // single entries by itself, and follows a long row once it has seen the start.
 template <typename T, typename Width, typename Visit, typename Miss>
@@ -69,7 +78,7 @@ void ForRows(const Access access, Width width, Visit visit, Miss miss) {
   for (int64_t i = -ahead; i < access.count; ++i) {
     if (ahead && i + ahead < access.count && access.Has(i + ahead)) {
       const T* later = data + int64_t{access.indices[i + ahead]} * width;
-      for (int64_t line = 0; line < lines; ++line) __builtin_prefetch(later + line * kLine);
+      for (int64_t line = 0; line < lines; ++line) Prefetch(later + line * kLine);
     }
     if (i < 0) continue;
     if (__builtin_expect(access.Has(i), true)) visit(i, data + int64_t{access.indices[i]} * width);
