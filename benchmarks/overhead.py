@@ -1,13 +1,12 @@
 """What wrapping an optimizer costs, in step time and in memory."""
 
 import os
-import resource
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
-from timing import interleaved, print_table, repeated
+from timing import interleaved, page_faults, print_table, repeated
 
 import jaxdist
 
@@ -63,14 +62,6 @@ def entrants(workers, params, batch):
     }
 
 
-def page_faults(call):
-    """In one step."""
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    for _ in range(10):
-        jax.block_until_ready(call())
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) // (10 * STEPS)
-
-
 def main():
     jax.config.update("jax_num_cpu_devices", 2)
     workers, rows = jaxdist.Workers(), []
@@ -89,7 +80,7 @@ def main():
             scratch = memory[name].temp_size_in_bytes - memory[base].temp_size_in_bytes
             times = [f"{seconds[entrant] / STEPS * 1e3:.1f}" for entrant in (name, base)]
             ratio = f"{seconds[name] / seconds[base]:.2f}× {base}"
-            faults = f"{page_faults(calls[name]):,} / {page_faults(calls[base]):,}"
+            faults = f"{page_faults(calls[name], STEPS):,} / {page_faults(calls[base], STEPS):,}"
             copies = [f"{kept / size:.2f}", f"{scratch / size:+.2f}"]
             rows.append([model, name, *times, ratio, *copies, faults])
     header = ["Model", "Method", "ms", "Baseline ms", "Ratio", "Extra copies", "Scratch copies"]

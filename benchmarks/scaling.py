@@ -1,13 +1,12 @@
 """How step time, compile time and memory grow with the parameters, the leaves and the workers."""
 
 import os
-import resource
 import time
 
 import jax
 import jax.numpy as jnp
 import optax
-from timing import interleaved, print_table, repeated
+from timing import interleaved, page_faults, print_table, repeated
 
 import jaxdist
 from jaxdist import codecs
@@ -42,12 +41,6 @@ def prepared(tx, parameters, leaves, count):
     return repeated(step, state, STEPS, grads), time.perf_counter() - start, held
 
 
-def faults_a_step(call):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    jax.block_until_ready(call())
-    return f"{(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) // STEPS:,}"
-
-
 def main():
     jax.config.update("jax_num_cpu_devices", 2)
     rows = []
@@ -60,7 +53,7 @@ def main():
             " / ".join(f"{x / y:.1f}×" for x, y in zip(f, base, strict=True))
             for f in figures.values()
         ]
-        faults = " / ".join(faults_a_step(entry[0]) for entry in field.values())
+        faults = " / ".join(f"{page_faults(entry[0], STEPS):,}" for entry in field.values())
         rows.append([method, "{:.1f} ms / {:.1f} s / {:.0f} MB".format(*base), *growth, faults])
     name = "scaling-kept" if "MALLOC_MMAP_MAX_" in os.environ else "scaling"
     print_table(name, ["Step / compile / memory", *SIZES, "Page faults a step"], rows)

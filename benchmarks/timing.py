@@ -3,6 +3,7 @@
 import argparse
 import os
 import pathlib
+import resource
 import statistics
 import time
 
@@ -34,6 +35,14 @@ def repeated(step, state, times, *args):
         return state
 
     return call
+
+
+def page_faults(call, steps):
+    """In one of the `steps` that a call takes."""
+    before, calls = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, max(1, 20 // steps)
+    for _ in range(calls):
+        jax.block_until_ready(call())
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) // (calls * steps)
 
 
 def print_table(name, header, rows):

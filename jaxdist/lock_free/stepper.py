@@ -17,7 +17,7 @@ from jaxdist.lock_free.row_step import Memory, RowStep, rows_of
 from jaxdist.rule import LockFree, Rule
 from jaxdist.sparse.program import Patterns
 
-_MIN_UNSEEN_STEPS = 32
+_MIN_PERIOD_FOR_TWO = 32
 
 
 class Stepper:
@@ -95,14 +95,13 @@ class Stepper:
         return np.concatenate(parts)
 
     def _merge_period(self, batches: Tree) -> int:
-        """Holds the steps that a replica has not seen of the others' to one number, however many.
-
-        With two replicas, a merge's pass over every table then costs as much as the steps.
+        """For two replicas, long enough that a merge's pass over every table costs no more than
+        the steps. More replicas overshoot together on hot rows, so each further one shortens it.
         """
         lookups = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(batches))
         rows = max(len(buffer) if buffer.ndim else 1 for buffer in self._buffers)
-        unseen = max(_MIN_UNSEEN_STEPS, rows // max(1, lookups))
-        return math.ceil(unseen / max(1, len(self._shared.writers) - 1))
+        for_two = max(_MIN_PERIOD_FOR_TWO, rows // max(1, lookups))
+        return math.ceil(for_two / max(1, 2 * len(self._shared.writers) - 3))
 
 
 def _choose_path(path: str, buffers: list[np.ndarray]) -> str:

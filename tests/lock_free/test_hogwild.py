@@ -142,7 +142,7 @@ def test_workers_that_step_alike_trace_once_and_still_draw_apart(path):
     assert shared.snapshot().sum() == 500
 
 
-@pytest.mark.parametrize(("count", "period"), [(1, 32), (2, 32), (3, 16), (9, 4)])
+@pytest.mark.parametrize(("count", "period"), [(1, 32), (2, 32), (4, 7), (10, 2)])
 def test_more_replicas_merge_sooner(monkeypatch, count, period):
     shared, merge, seen = SharedParams(np.zeros(1, "f4")), MergedReplica.merge, []
 
@@ -153,7 +153,7 @@ def test_more_replicas_merge_sooner(monkeypatch, count, period):
     monkeypatch.setattr(MergedReplica, "merge", watched)
     workers = [worker(shared, worker_id=i, path="replicas") for i in range(count)]
     workers[0].run(lambda w, _: -w.sum(), np.zeros(64), tables=None)
-    assert seen == list(range(period, 65, period))
+    assert seen == [*range(period, 64, period), 64]
 
 
 def test_sparse_ratio_picks_distinct_entries():
