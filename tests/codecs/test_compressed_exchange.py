@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import MAPS, collectives_in, run, slow, stack, stepper
+from support import MAPS, collectives_in, run, sampled, slow, stack, stepper
 
 import jaxdist
 from jaxdist import codecs
@@ -34,7 +34,7 @@ def gradients(steps, workers):
     ]
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", sampled(CODECS, "threshold", "quantize", "power_sgd"))
 @pytest.mark.parametrize("kind", ["shard_map checked", slow("Workers x model")])
 def test_applied_plus_residuals_is_what_all_put_in(name, kind):
     grads = gradients(3, 4)
@@ -67,7 +67,7 @@ def test_dense_codecs_beat_no_codec_at_any_worker_count(name, workers):
     assert error < (0.02 if name == "cast" else 0.5)
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", sampled(CODECS, "top_k", "signs", "cast"))
 def test_one_workers_nan_reaches_all(name):
     grads = gradients(1, 4)
     grads[0]["weights"][2, 3, 4] = np.nan

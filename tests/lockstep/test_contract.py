@@ -25,7 +25,7 @@ def assert_matches(params, state, reference, x):
 
 
 @each_case
-@pytest.mark.parametrize("kind", sampled(MAPS, "vmap", "shard_map checked", "Workers x model"))
+@pytest.mark.parametrize("kind", sampled(MAPS, "shard_map checked", "Workers x model"))
 def test_follows_the_equations_and_is_traced_once(case, kind):
     start, targets, reference, x = problem(case)
     tx = CASES[case][0]

@@ -10,7 +10,7 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, run, stepper
+from support import assert_close, run, slow, stepper
 
 import jaxdist
 from jaxdist import RowSparse, codecs, lazy
@@ -156,7 +156,7 @@ METHODS = {
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("kind", "count"), [("shard_map checked", 1), ("Workers crowded", 6)])
+@pytest.mark.parametrize(("kind", "count"), [slow("shard_map checked", 1), ("Workers crowded", 6)])
 def test_across_workers_rows_equal_dense_gradients(method, kind, count):
     indices = np.random.default_rng(0).integers(-1, 10, size=(5, 4, count))
     rows, whole = zip(*map(gradients, indices, range(5)), strict=True)
