@@ -86,7 +86,9 @@ def test_none_leaves_a_leaf_and_its_state_alone(path):
 @each_path
 def test_eight_threads_adding_ones_to_one_row_lose_none(path):
     shared = SharedParams(np.zeros((3, 16), "f4"))
-    workers = [worker(shared, worker_id=i, path=path, atomic=True, merge_every=200) for i in range(8)]
+    workers = [
+        worker(shared, worker_id=i, path=path, atomic=True, merge_every=200) for i in range(8)
+    ]
 
     def lowered(table, row):
         return -table[row].sum()
