@@ -1,6 +1,5 @@
 """How step time, compile time and memory grow with the parameters, the leaves and the workers."""
 
-import os
 import time
 
 import jax
@@ -55,8 +54,7 @@ def main():
         ]
         faults = " / ".join(f"{page_faults(entry[0], STEPS):,}" for entry in field.values())
         rows.append([method, "{:.1f} ms / {:.1f} s / {:.0f} MB".format(*base), *growth, faults])
-    name = "scaling-kept" if "MALLOC_MMAP_MAX_" in os.environ else "scaling"
-    print_table(name, ["Step / compile / memory", *SIZES, "Page faults a step"], rows)
+    print_table("scaling", ["Step / compile / memory", *SIZES, "Page faults a step"], rows)
 
 
 if __name__ == "__main__":
