@@ -32,9 +32,8 @@ def on_rows(action: str, table: jax.Array, indices: jax.Array, *rows: jax.Array)
     pays = all(isinstance(n, int) for n in shape) and math.prod(shape) in _WORTH_A_CALL
     if not (fits and pays and _suits(indices, table, *rows)):
         return _at(table, indices, *rows, action=action)[0]
-    return _shortcut.bind(table, indices, *rows, call=action, portable=_AT[action], attributes=())[
-        0
-    ]
+    operands = table, indices, *rows
+    return _shortcut.bind(*operands, call=action, portable=_AT[action], attributes=())[0]
 
 
 def merge(
