@@ -38,7 +38,7 @@ docs: $(VENV)/.has-docs
 bench: export JAX_PLATFORMS = cpu
 bench: $(VENV)/.has-peers
 	@test -d "$(DATA)" || { echo "Pass DATA=folder; docs/benchmarks.md says what it holds."; exit 1; }
-	$(KEEP_MEMORY) $(BIN)/python benchmarks/overhead.py
+	for name in overhead scaling; do $(KEEP_MEMORY) $(BIN)/python benchmarks/$$name.py || exit; done
 	for name in overhead loop encoding compiling memory sparse threads scaling checkpoints; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/accelerator.py
 	$(BIN)/python benchmarks/hogwild.py "$(DATA)"

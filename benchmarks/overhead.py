@@ -1,12 +1,10 @@
 """What wrapping an optimizer costs, in step time and in memory."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
-from timing import interleaved, page_faults, print_table, repeated
+from timing import KEPT, interleaved, page_faults, print_table, repeated
 
 import jaxdist
 
@@ -85,7 +83,7 @@ def main():
             rows.append([model, name, *times, ratio, *copies, faults])
     header = ["Model", "Method", "ms", "Baseline ms", "Ratio", "Extra copies", "Scratch copies"]
     header.append("Page faults / baseline's")
-    print_table("overhead-kept" if "MALLOC_MMAP_MAX_" in os.environ else "overhead", header, rows)
+    print_table(f"overhead{KEPT}", header, rows)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import time
 import jax
 import jax.numpy as jnp
 import optax
-from timing import interleaved, page_faults, print_table, repeated
+from timing import KEPT, interleaved, page_faults, print_table, repeated
 
 import jaxdist
 from jaxdist import codecs
@@ -54,7 +54,7 @@ def main():
         ]
         faults = " / ".join(f"{page_faults(entry[0], STEPS):,}" for entry in field.values())
         rows.append([method, "{:.1f} ms / {:.1f} s / {:.0f} MB".format(*base), *growth, faults])
-    print_table("scaling", ["Step / compile / memory", *SIZES, "Page faults a step"], rows)
+    print_table(f"scaling{KEPT}", ["Step / compile / memory", *SIZES, "Page faults a step"], rows)
 
 
 if __name__ == "__main__":

@@ -40,12 +40,25 @@ def straggler():
 
 def round_trips():
     values = np.random.default_rng(0).normal(size=(4, 500, 500)).astype("f4")
-    server = jaxdist.host.ParameterServer(list(values), optax.adam(1e-3), workers=1)
+    tx = optax.adam(1e-3)
+    server = jaxdist.host.ParameterServer(list(values), tx, workers=1)
     grads = [jnp.array(leaf) for leaf in values]
     params = [torch.nn.Parameter(torch.tensor(leaf)) for leaf in values]
     for param in params:
         param.grad = param.detach().clone()
     adam = torch.optim.Adam(params, fused=True)
+    weights = [jnp.array(leaf) for leaf in values]
+    moments = tx.init(weights)
+
+    @jax.jit(donate_argnums=0)
+    def step(moments, weights, grads):
+        updates, moments = tx.update(grads, moments, weights)
+        return moments, optax.apply_updates(weights, updates)
+
+    def without_server():
+        nonlocal moments, weights
+        for _ in range(TRIPS):
+            moments, weights = jax.block_until_ready(step(moments, weights, grads))
 
     def ours():
         for _ in range(TRIPS):
@@ -61,12 +74,18 @@ def round_trips():
             for param in params:
                 param.detach().clone()
 
-    seconds = interleaved({"jaxdist": ours, 1: lambda: theirs(1), 2: lambda: theirs(2)})
-    names = {"jaxdist": "jaxdist", 1: "PyTorch, one thread", 2: "PyTorch, two threads"}
+    seconds = interleaved(
+        {
+            "jaxdist": ours,
+            "optax's jitted step, with no server": without_server,
+            "PyTorch, one thread": lambda: theirs(1),
+            "PyTorch, two threads": lambda: theirs(2),
+        }
+    )
     print_table(
         "server",
         ["", "Round trips a second"],
-        [[names[n], f"{TRIPS / s:.0f}"] for n, s in seconds.items()],
+        [[name, f"{TRIPS / s:.0f}"] for name, s in seconds.items()],
     )
 
 

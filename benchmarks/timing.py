@@ -11,6 +11,7 @@ import jax
 
 ROOT = pathlib.Path(__file__).parents[1]
 FIGURES = pathlib.Path(os.environ.get("FIGURES", ROOT / "build/figures"))
+KEPT = "-kept" if "MALLOC_MMAP_MAX_" in os.environ else ""  # glibc was told to keep freed memory
 
 
 def interleaved(entrants, rounds=9):
