@@ -90,7 +90,7 @@ def report(rounds):
     header = ["Link", "Seconds", "Against one", "Steps", "Utilisation", "Compiling", "Settings"]
     print_table("overlapped", [f"To loss {common['target']}", *header], rows)
     axes.axhline(common["target"], color="grey", linewidth=0.5)
-    limits = {"xlim": (0, 3 * alone), "ylim": (common["target"] - 0.03, common["target"] + 0.4)}
+    limits = {"xlim": (0, None), "ylim": (common["target"] - 0.03, common["target"] + 0.4)}
     axes.set(xlabel="seconds", ylabel="held-out loss", **limits)
     axes.legend(frameon=False)
     figure.savefig(figure_path("overlapped.png"), dpi=90)
@@ -106,4 +106,4 @@ if wanted("tune"):
 chosen = tuning.read()["overlapped"]
 if wanted("race"):
     race()
-    report(json.loads(figure_path("overlapped.json").read_text()))
+report(json.loads(figure_path("overlapped.json").read_text()))
