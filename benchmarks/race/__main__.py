@@ -161,4 +161,5 @@ if wanted("tune"):
 tuned = tuning.read()
 if wanted("race"):
     race(text, tuned)
-report(json.loads(figure_path("race.json").read_text()), tuned)
+if wanted("race") or wanted("report"):
+    report(json.loads(figure_path("race.json").read_text()), tuned)

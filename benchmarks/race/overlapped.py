@@ -106,4 +106,5 @@ if wanted("tune"):
 chosen = tuning.read()["overlapped"]
 if wanted("race"):
     race()
-report(json.loads(figure_path("overlapped.json").read_text()))
+if wanted("race") or wanted("report"):
+    report(json.loads(figure_path("overlapped.json").read_text()))
